@@ -26,7 +26,7 @@ _USE_THE_ORIGINAL = "Name the unquantized model; method=qlora quantizes it while
 
 @dataclass(frozen=True)
 class Framework:
-    """What a tensor library (torch or MLX) supports. Its code is given as `module:name` strings and imported lazily."""
+    """The features that torch or MLX supports, and the import paths (`module:name`) of its backend code."""
 
     backend: str
     # Builds a function that multiplies two matrices on the device, for measuring its speed.
@@ -62,7 +62,8 @@ FRAMEWORKS = {
 def check_supported(
     kind: str, device: DeviceSettings, engine: EngineSettings, method: MethodSettings, train: TrainSettings
 ) -> None:
-    """Refuse settings that cannot run together. Called when the config is validated, and after resolving `auto`."""
+    """Raise an error if the device, engine, method and training settings cannot be used together."""
+    # Called when the config is validated, and again once device=auto is resolved.
     chosen = DEVICES.get(kind)
     _check_engine(chosen, device, engine, method, train)
     if chosen is None:

@@ -30,7 +30,7 @@ Trie = dict[int, "Trie"]
 
 @dataclass(eq=False)
 class AnswerState:
-    """The state of one answer while it is being generated."""
+    """The state of one completion while it is being generated."""
 
     prompt: Prompt
     seed: int
@@ -63,12 +63,10 @@ class TokenSampler:
             answer.token, answer.is_done = token, token in self._stops or len(answer.completion.tokens) >= answer.limit
 
     def _drawn(self, weights: Array, rows: Array, answers: Sequence[AnswerState]) -> Array:
-        """Sample one token per row of `weights`: first a block of the vocabulary, then a token within that block.
-
-        Both draws use the Gumbel-max trick, whose result changes with rounding only in a near tie, whereas rounding
-        errors build up along a cumulative sum. Two small draws need so few random numbers that NumPy can generate them
-        on the CPU, so a seed gives the same random numbers on every device.
-        """
+        """Sample one token per row of `weights`, which are unnormalized probabilities."""
+        # Draw a block of the vocabulary, then a token in it. That takes so few random numbers that NumPy can make them
+        # on the CPU, so a seed gives the same ones on every device. Both draws use the Gumbel-max trick, which rounding
+        # changes only in a near tie, whereas rounding errors build up along a cumulative sum.
         size = weights.shape[1]
         width = 1 << size.bit_length() // 2
         if missing := -size % width:
@@ -134,7 +132,7 @@ class ConstrainedDecoder:
                 answer.token = search.unread.pop(0)
 
     def _move_on(self, answer: AnswerState, search: _Search, log_probs: list[float]) -> None:
-        """Take one step of the trie search: follow the likeliest child that can still win, or else backtrack."""
+        """Advance the search over allowed answers by one token, backtracking if this branch cannot be the best."""
         total, (tokens, earlier), children = search.current
         branches = []
         for token, below in children.items():
@@ -158,21 +156,21 @@ class ConstrainedDecoder:
 
 
 class Slots(Protocol):
-    """A model with a KV cache for `count` sequences, one per slot, in which the prompts' common prefix is prefilled."""
+    """The interface to a model and its KV cache, which has a row ("slot") for each of `count` sequences."""
 
     count: int
     # About how many tokens `prefill` should be given at once.
     prefill_tokens: int
 
     def prefill(self, prompts: Prompts) -> tuple[Array, Sequence[Prefilled]]:
-        """Run the prompts' tokens after the common prefix. Return each prompt's last logits and its KV cache."""
+        """Prefill prompts that continue the cached prefix, and return each one's last logits and KV cache."""
 
     def place(self, slot: int, prefilled: Prefilled) -> None: ...
 
     def move(self, source: int, target: int) -> None: ...
 
     def step(self, tokens: Sequence[int]) -> Array:
-        """Decode one token in each of the first `len(tokens)` slots, and return their next-token logits."""
+        """Feed one token to each active sequence, in KV cache order, and return the next-token logits."""
 
 
 # Takes the common prefix, the most slots needed, and the most tokens that a slot holds after the prefix.
@@ -190,7 +188,7 @@ def answers_for(prompts: Prompts, sampling: Sampling, seeds: Sequence[int], cont
 def decoding_step(
     sampling: Sampling, xp: Any, to_array: ToArray, stops: Collection[int], on_advance: OnAdvance
 ) -> Advancing:
-    """Return a function that picks each answer's next token from a decoding step's logits and reports progress."""
+    """Return a callback that picks each sequence's next token from the logits and reports progress."""
     picker: TokenSampler | ConstrainedDecoder = TokenSampler(xp, to_array, sampling.temperature, stops)
     if sampling.choices:
         picker = ConstrainedDecoder(xp, to_array, sampling.choices)
@@ -213,8 +211,9 @@ def complete(
     to_array: ToArray,
     shortest_prefix: int = MIN_SHARED_TOKENS,
 ) -> None:
-    """Generate all the answers, up to `most` at a time. Long prompts go first, so that out-of-memory shows early."""
+    """Generate a completion for every prompt by continuous batching, with a batch size of up to `most`."""
 
+    # Long prompts go first, so that running out of memory shows early.
     def length_class(answer: AnswerState) -> int:
         return -max(len(answer.prompt), _SHORT_PROMPT).bit_length()
 
@@ -244,7 +243,7 @@ class _Batch:
             self._advance(self._slots.step([each.token for each in answers]), answers)
 
     def _refill(self) -> bool:
-        """Put waiting answers in the freed cache slots and close any gaps. Return whether any answer is active."""
+        """Replace the batch's finished sequences with waiting ones, and return whether any are left to decode."""
         active = self._active
         for slot in reversed(range(len(active))):
             answer, prefilled = active[slot]
@@ -273,7 +272,8 @@ class _Batch:
         return bool(self._ready)
 
     def _prefill(self) -> None:
-        """Prefill the next prompts, more of them than there are free slots, since a large batch is quicker."""
+        """Prefill a batch of waiting prompts and queue them for decoding."""
+        # This may take more prompts than there are free slots, since a large batch is quicker.
         prompts: list[Prompt] = []
         samples: list[tuple[AnswerState, int]] = []
         size, tokens = self._slots.count, 0

@@ -1,4 +1,4 @@
-"""The description of a model that a backend loads. It is sent to every rank, so it holds plain values only."""
+"""The settings that a backend needs to load a model, as plain values that can be sent to every rank."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from ftpipe.training.settings import TrainSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The settings that decide a model's memory use, from which `ftpipe plan` estimates without loading the model."""
+    """The settings that determine memory use, which `ftpipe plan` estimates without loading the model."""
 
     device: Device
     settings: DeviceSettings
@@ -36,13 +36,12 @@ class Setup:
 
     @property
     def train(self) -> TrainSettings:
-        """Return the training settings, for code that runs only in training."""
         assert self.training
         return self.training
 
     @property
     def compute_width(self) -> int:
-        """Return the bytes of one number in the precision that the device computes in."""
+        """Return the size of the compute dtype in bytes."""
         return 4 if self.device.precision == "fp32" else 2
 
     @property

@@ -70,13 +70,13 @@ def gradient_sample(gradient: Any) -> Any:
 
 
 def window_to_cover(config: Any, longest: int) -> int:
-    """Return the model's widest attention window that is shorter than the `longest` sequence, or 0 if none is."""
+    """Return the widest attention window that a sequence of `longest` tokens would exceed, or 0."""
     windows = [getattr(config.get_text_config(), name, None) for name in ("sliding_window", "attention_chunk_size")]
     return max((window for window in windows if isinstance(window, int) and window < longest), default=0)
 
 
 def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()) -> Row:
-    """Build the self-check's rows from real tokens: three with nested shared prefixes, and one longer than `window`."""
+    """Build short test sequences that exercise shared prefixes, the attention window and any images."""
     pool = np.resize(tokens, window + max(window // 8, 48))
     prefix, branch = pool[: MIN_SHARED_TOKENS + 1], pool[10 : 10 + MIN_SHARED_TOKENS]
     # Of one length, so that static shapes compile once for them.
@@ -96,47 +96,45 @@ def probe_rows(tokens: Ids, window: int, span_rows: Sequence[TokenSequence] = ()
 
 
 def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) -> StepPlan:
-    """Plan the test rows' micro-batches for one rank, adding a pairwise loss unless the objective is cross-entropy."""
+    """Split the self-check's test sequences into micro-batches for a single rank."""
     execution = replace(execution, ranks=1)
     plan = plan_step([Example(probe)], Sft(), execution)
     if objective.loss_form == LossForm.CROSS_ENTROPY:
         return plan
+    # A small pairwise loss stands in for any other objective.
     coupled = plan_step([Example([probe[0], probe[2]])], _ProbeObjective(), execution)
     return replace(plan, micro_batches=[*plan.micro_batches, *coupled.micro_batches])
 
 
 def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
-    """Plan a one-rank step, without gradient checkpointing, for the test row that compares the device with the CPU."""
+    """Build the single-rank training step that is run on both the device and the CPU to compare them."""
     row = TokenSequence(probe.ids, np.isin(np.arange(len(probe.ids)), probe.places + 1))
     return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
 
 def is_cacheable(verdict: dict[str, str]) -> bool:
-    """Return whether a self-check verdict may be cached: not after a crash or out-of-memory, which may not recur."""
+    """Return whether a self-check result may be cached, meaning that no check crashed or ran out of memory."""
     return not any(reason.startswith((CRASHED, NO_MEMORY)) for reason in verdict.values())
 
 
 def disagreement(fast: ProbeResult, plain: ProbeResult, precision: str) -> str | None:
-    """Describe how a fast path's result differs from the plain model's, or return None if within tolerance."""
+    """Describe how the optimized model's loss or gradients differ from the unoptimized model's, or return None."""
     return _excess(fast, plain, _LIMITS[precision], "the plain model's")
 
 
 def is_close(fast: ProbeResult, plain: ProbeResult) -> bool:
-    """Return whether the fast and plain 16-bit results agree so closely that no fp32 reference is needed."""
+    """Return whether the optimized and unoptimized models' 16-bit results agree even within fp32 tolerances."""
     return fp32_disagreement(fast, plain) is None
 
 
 def fp32_disagreement(fast: ProbeResult, exact: ProbeResult) -> str | None:
-    """Describe how a fast path differs from the plain model when both compute in fp32, or return None if they agree."""
+    """Describe how the optimized model's fp32 result differs from the unoptimized model's, or return None."""
     return _excess(fast, exact, _IN_FP32)
 
 
 def excess_error(fast: ProbeResult, plain: ProbeResult, exact: ProbeResult, precision: str) -> str | None:
-    """Describe the fast path's error against the fp32 result if it far exceeds the plain model's, or return None.
-
-    The tolerance is relative because rounding error depends on the model and the rows: for SmolLM2's gradients in bf16,
-    it ranges from 4% to 18%.
-    """
+    """Return a message if the optimized model is much further from the fp32 result than the unoptimized one."""
+    # Rounding error depends on the model and the rows (4% to 18% for SmolLM2's bf16 gradients), so no fixed limit fits.
     own = _errors(plain, exact)
     if not np.isfinite([own.loss, own.gradient]).all():
         # The plain path overflows, so its error is no measure.
@@ -163,7 +161,7 @@ def _errors(outcome: ProbeResult, truth: ProbeResult) -> _Errors:
 def _excess(
     fast: ProbeResult, truth: ProbeResult, limits: _Errors, whose: str = "the plain model's in fp32"
 ) -> str | None:
-    """Describe the first error that exceeds its tolerance, or return None. NaN always exceeds it."""
+    """Describe the first loss or gradient error that is NaN or above its tolerance, or return None."""
     errors = _errors(fast, truth)
     if not errors.loss <= limits.loss:
         return f"its loss on a probe differs from {whose} by {errors.loss:.2%}"

@@ -63,15 +63,13 @@ class ModelShape:
         return tokens * (stored + logits) + at_once * 2 * block
 
     def slack_bytes(self, tokens: int, precision: str, execution: ExecutionOptions) -> float:
-        """Return the bytes to reserve for memory fragmentation: one block's activations, or none.
-
-        A reserve is needed only with fused layers and no gradient checkpointing. Other setups have memory to spare.
-        """
+        """Return the bytes to reserve for memory fragmentation."""
+        # Only fused layers without gradient checkpointing need a reserve. Other setups have memory to spare.
         has_spare = execution.checkpointed_blocks(self.layers) or FUSED_LAYERS not in execution.fast_paths
         return 0 if has_spare else tokens * self._block_bytes(precision, execution)
 
     def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
-        """Return the bytes of the score matrices that unfused attention saves, assuming rows of the maximum length."""
+        """Estimate the bytes of attention scores stored for the backward pass, which is 0 with fused attention."""
         if not setup.device.type.keeps_attention_scores:
             return 0
         # The first blocks are the checkpointed ones, so the others' scores are gone when those are recomputed.
@@ -81,7 +79,7 @@ class ModelShape:
         return tokens * matrices * self.heads * setup.longest * (4 if setup.device.precision == "fp32" else 2)
 
     def _block_bytes(self, precision: str, execution: ExecutionOptions) -> float:
-        """Return the bytes that one block stores for one token's backward pass."""
+        """Return the activation bytes per token that one transformer block stores for the backward pass."""
         numbers = (8 + self.routes) * self.hidden + (5 if self.routes else 3) * self.inner
         return numbers * (4 if precision == "fp32" else 2) * (1 if FUSED_LAYERS in execution.fast_paths else 2.5)
 
@@ -89,7 +87,7 @@ class ModelShape:
 def fitting_execution(
     setup: Setup, shape: ModelShape, free_bytes: int, fast_paths: tuple[str, ...], can_checkpoint: bool
 ) -> ExecutionOptions:
-    """Choose the fastest gradient checkpointing, and the largest token budget, whose activations fit `free_bytes`."""
+    """Choose the gradient checkpointing and the tokens per micro-batch so that activations fit `free_bytes`."""
     settings, device, precision = setup.settings, setup.device.type, setup.device.precision
     plain = ExecutionOptions(1, False, fast_paths, setup.has_static_shapes, setup.engine.needs_lockstep)
     for recomputation in _recomputations(setup, shape.layers, can_checkpoint):
@@ -104,7 +102,7 @@ def fitting_execution(
 
 
 def _recomputations(setup: Setup, layers: int, can_checkpoint: bool) -> list[tuple[float, bool]]:
-    """List the allowed (share of blocks checkpointed, whether inputs are offloaded) pairs, fastest first."""
+    """List gradient checkpointing options, fastest first, as (fraction of blocks, whether to offload to CPU)."""
     checkpointing, offloading = setup.settings.gradient_checkpointing, setup.settings.offload_activations
     if checkpointing is False or not can_checkpoint:
         return [(0.0, False)]

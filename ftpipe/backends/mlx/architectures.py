@@ -124,7 +124,7 @@ def rope_parameters(architecture: Architecture, layer_type: str) -> dict[str, An
 
 
 def fixed_up_to(architecture: Architecture) -> int | None:
-    """Return the sequence length past which transformers rescales the rotary embedding for each batch, if any."""
+    """Return the sequence length above which transformers rescales RoPE dynamically, or None if it never does."""
     rope = rope_parameters(architecture, "full_attention")
     lengths = {
         "longrope": rope["original_max_position_embeddings"],
@@ -134,7 +134,7 @@ def fixed_up_to(architecture: Architecture) -> int | None:
 
 
 def make_rope(architecture: Architecture, layer_type: str, unscaled: Any) -> Any:
-    """Build a layer's scaled rotary embedding, with the size and pair layout of mlx-lm's `unscaled` embedding."""
+    """Build a layer's rotary embedding with the config's RoPE scaling, to replace mlx-lm's `unscaled` one."""
     code, rope = model_code("rope_utils"), rope_parameters(architecture, layer_type)
     kind, context = rope["type"], architecture.config.get("max_position_embeddings")
     if kind == "longrope":

@@ -1,4 +1,4 @@
-"""MLX's device, memory and array files. The Metal branches have not run on Apple hardware."""
+"""Device selection, memory management and array I/O for MLX. The Metal code has not run on Apple hardware."""
 
 import platform
 from collections.abc import Callable

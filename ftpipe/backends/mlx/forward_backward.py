@@ -95,15 +95,13 @@ def predictions(model: Model, plan: StepPlan, top_k: int, on_progress: OnProgres
 def loss_and_gradients(
     model: Model, plan: StepPlan, seed: int | None, on_progress: OnProgress | None, loss_scale: float
 ) -> tuple[float, Arrays, SequenceLogProbs]:
-    """Return the step's mean loss, the gradients of the scaled loss, and each sequence's log-probability.
-
-    If `seed` is None, dropout is off.
-    """
+    """Run a step's forward and backward passes, and return its loss, scaled gradients and sequence log-probs."""
     differentiate = mx.value_and_grad(model.parameters.as_argument(_loss))
     total, gradients, log_probs, count = 0.0, Arrays(), SequenceLogProbs(), plan.token_counter(on_progress)
     try:
         model.mode.checkpointed_blocks = plan.execution.checkpointed_blocks(len(model.trunk.layers))
         for at, current in enumerate(plan.micro_batches):
+            # A seed of None switches dropout off.
             model.mode.dropout_seed = None if seed is None else seed_from(seed, at)
             scale = loss_scale / plan.normalizer
             (loss, sums), own = differentiate(model.parameters.read(), model, current, plan.execution, scale)
@@ -121,7 +119,7 @@ def loss_and_gradients(
 
 
 def _loss(model: Model, current: MicroBatch, execution: ExecutionOptions, scale: float) -> tuple[mx.array, mx.array]:
-    """Return a micro-batch's scaled loss, and each sequence's log-probability if the objective uses those."""
+    """Return a micro-batch's scaled loss and its sequence log-probabilities (empty for plain cross-entropy)."""
     rows = PaddedBatch(current)
     log_probs = label_log_probabilities(model, rows, execution)
     if current.loss is None:

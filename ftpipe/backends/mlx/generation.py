@@ -1,4 +1,4 @@
-"""Batched generation on MLX: a KV cache with one slot for each sequence that is being decoded."""
+"""The KV cache and decoding steps for continuous batching on MLX."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _Prefilled = list[tuple[mx.array, mx.array]]
 
 
 class _LayerCache:
-    """One layer's keys and values, shaped (slots, heads, tokens, head size), with mlx-lm's KV cache interface."""
+    """One layer's KV cache for batched decoding, shaped (sequences, heads, tokens, head size)."""
 
     def __init__(self, slots: int, example: tuple[mx.array, mx.array]) -> None:
         self.pair = [mx.zeros((slots, len(each), 0, each.shape[2]), each.dtype) for each in example]
@@ -41,7 +41,7 @@ class _LayerCache:
 
 
 class MlxSlots:
-    """The MLX KV cache for batched decoding, with a slot per sequence. The prompts' common prefix is computed once."""
+    """Prefills and decodes a batch of sequences on MLX, computing their common prefix only once."""
 
     prefill_tokens = _PROMPT_TOKENS_AT_ONCE
 

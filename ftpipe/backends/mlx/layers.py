@@ -50,7 +50,7 @@ class Parameters:
             self.write(before)
 
     def as_argument(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `function` to take the trainable weights as its first argument, since MLX differentiates by argument."""
+        """Wrap `function` to take the trainable weights as its first argument, as `mx.value_and_grad` requires."""
 
         def with_weights(values: Arrays, *arguments: Any) -> Any:
             with self.replaced(values):
@@ -127,7 +127,7 @@ class TokenTable(Linear):
 
 
 class Vocabulary(nn.Module):
-    """The input embeddings and output layer, in place of mlx-lm's `embed_tokens`. If tied, both are one object."""
+    """Replaces mlx-lm's `embed_tokens` with a module that holds both the input embeddings and the LM head."""
 
     def __init__(self, embedding: TokenTable, head: TokenTable, padding: int | None, scale: float) -> None:
         super().__init__()

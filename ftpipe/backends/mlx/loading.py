@@ -78,7 +78,7 @@ def _text_name(name: str) -> str:
 
 
 class Model:
-    """A loaded MLX model: mlx-lm's module (`whole`), its decoder (`trunk`), and layers named as in transformers."""
+    """Wraps a loaded mlx-lm model, and exposes its layers under the names that transformers uses."""
 
     def __init__(self, job: Job) -> None:
         config = read_json(job.model_folder / "config.json") or {}
@@ -122,7 +122,8 @@ class Model:
 
     @contextmanager
     def in_float32(self) -> Iterator[None]:
-        """Make the linear layers compute in fp32 inside the context. MLX's type promotion widens everything else."""
+        """Make the model compute in fp32 inside the context."""
+        # MLX's type promotion upcasts all the other layers.
         layers = [*self.tables().values(), *self.linear_layers().values()]
         try:
             for layer in layers:
@@ -191,7 +192,7 @@ class Model:
 
 
 def _skeleton(architecture: Architecture) -> Any:
-    """Build mlx-lm's model without sliding windows, rope scaling or a head. Its lazy random weights take no memory."""
+    """Build an mlx-lm model with placeholder weights, and without sliding windows, RoPE scaling or an LM head."""
     rope = rope_parameters(architecture, "full_attention")
     config = {
         **architecture.config,
@@ -202,6 +203,7 @@ def _skeleton(architecture: Architecture) -> Any:
     }
     try:
         code = model_code("llama" if architecture.kind == "mistral" else architecture.kind)
+        # Its random weights are lazy, so they take no memory.
         return code.Model(code.ModelArgs.from_dict(config))
     except (ImportError, TypeError, ValueError) as error:
         raise InputError(

@@ -21,16 +21,15 @@ _BITS, _GROUP_SIZES = 4, (64, 32)
 
 
 class MlxFrozen:
-    """A frozen model on MLX. The final norm's weight still gets a gradient, which the fast-path self-check compares."""
+    """Freezes an MLX model for inference."""
 
     def __init__(self, model: Model, job: Job) -> None:
         self.token_rows: list[int] = []
+        # The fast-path self-check needs a gradient to compare, so this one weight gets one.
         model.parameters.add(f"{model.architecture.trunk_name}.norm.weight", model.trunk.norm, "weight")
 
 
 class MlxFull:
-    """Full fine-tuning: makes every weight of the model trainable."""
-
     def __init__(self, model: Model, job: Job) -> None:
         if described_quantization(model):
             raise InputError(
@@ -139,7 +138,7 @@ def _saved_modules(model: Model, wanted: list[str] | None) -> list[str]:
 
 
 def quantize(model: Model) -> None:
-    """Quantize the linear layers to MLX's 4-bit format, except any whose input width fits no group size."""
+    """Quantize the linear layers to 4 bits, skipping any whose input width no MLX group size divides."""
     if described_quantization(model):
         return
     for layer in model.linear_layers().values():

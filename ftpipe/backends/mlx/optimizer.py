@@ -28,10 +28,8 @@ class Optimizer:
         mx.eval(self._moments)
 
     def step(self, gradients: Arrays, loss_scale: float, norm: float, lr: float) -> None:
-        """Clip the gradients, whose unscaled norm is `norm`, and take an AdamW step.
-
-        Empty `gradients` to save memory.
-        """
+        """Unscale and clip the gradients, and take an AdamW step."""
+        # `norm` is already unscaled. Entries are popped from `gradients` as they are used, to save memory.
         limit = self._job.train.max_grad_norm
         factor = (limit / (norm + 1e-6) if limit and norm > limit else 1.0) / loss_scale
         self._steps += 1

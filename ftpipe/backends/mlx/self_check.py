@@ -1,4 +1,4 @@
-"""MLX's part in two checks: the chunked loss against the plain loss, and the device against the CPU."""
+"""MLX code for the startup checks that compare the chunked loss with the full loss, and the device with the CPU."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -61,7 +61,7 @@ def check_chunked_loss(model: Model, execution: ExecutionOptions, job: Job) -> d
 
 @contextmanager
 def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
-    """Start position ids at `first_position`, so that a short test row has the positions of a long sequence's end."""
+    """Start position ids at `first_position`, so that a short input can test long-context positions."""
     with ExitStack() as stack:
         for block in model.trunk.layers if first_position else ():
             attention = block.inner.self_attn
@@ -70,7 +70,7 @@ def shifted_positions(model: Model, first_position: int) -> Iterator[None]:
 
 
 def trace_slice(model: Model, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
-    """Run a test row through a few blocks, and record each module's outputs and gradients to compare with the CPU."""
+    """Record outputs and gradients of a few transformer blocks on a test input, to compare with the CPU's."""
     plan, trunk, prefix = trace_plan(probe, execution), model.trunk, f"{model.architecture.trunk_name}."
     rows, blocks = PaddedBatch(plan.micro_batches[0]), {f"layers.{at}": trunk.layers[at] for at in probe.blocks}
     parts = [(name, part) for name in blocks for part in _PARTS_OF_A_BLOCK]

@@ -25,13 +25,14 @@ def parameter_groups(parameters: Iterable[nn.Parameter], train: TrainSettings) -
 
 
 def make_adamw(parameters: Iterable[nn.Parameter], job: Job, hardware: TorchDevice) -> torch.optim.Optimizer:
-    """Build the optimizer and allocate its state now, so that the token budget is fitted to the memory that is left."""
+    """Build the AdamW variant that the training settings ask for."""
     groups, kind = parameter_groups(parameters, job.train), job.train.optimizer
     if kind != "adamw":
         return _from_bitsandbytes(groups, kind)
     is_fp32 = job.settings.master_weights
     fused = hardware.has_fused_adamw and is_fp32
     adamw = torch.optim.AdamW(groups, fused=fused or None) if is_fp32 else Bf16AdamW(groups, job.seed, hardware)
+    # Allocate the state now, so that micro-batches are sized for the memory that is left.
     for group in groups:
         for each in group["params"]:
             step = torch.zeros((), device=each.device if fused else "cpu")

@@ -50,7 +50,7 @@ def packed_attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Compute attention over packed tokens, for transformers' AttentionInterface. `ftpipe_layout` replaces the mask."""
+    """Compute attention over packed sequences, as a custom attention function for transformers."""
     layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
@@ -84,7 +84,7 @@ def packed_attention(
     keys[-1:], values[-1:] = key.split(layout.own_lengths), value.split(layout.own_lengths)
 
     def attend(start: int, runs: Runs, queries: Tensor, *pieces: Tensor) -> Tensor:
-        """Compute one segment's attention. `pieces` is key, value, key, value... for its prefixes and then itself."""
+        """Attend from a run of tokens to its prefixes and itself, whose keys and values alternate in `pieces`."""
         seen, outputs = (concatenated([*pieces[::2]]), concatenated([*pieces[1::2]])), []
         for first_key, first, end in chunk_spans(start, len(queries), chunk):
             own = _sliced(queries, first - start, end - start)
@@ -110,7 +110,7 @@ def packed_attention(
 
 
 def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
-    """Return the model's attention head sizes (Gemma 4 has two) for which the flash kernel matches SDPA."""
+    """Return the model's attention head sizes for which flash attention matches SDPA in a test."""
     with_sinks = any(hasattr(layer, "sinks") for layer in layers)
     return frozenset(size for size in map(_head_size, layers) if flash_is_right(device, dtype, size, with_sinks))
 
@@ -156,7 +156,7 @@ def _chunk_size(module: Any) -> int | None:
 
 
 def _temperature_correction(layout: PackedLayout, floor: float, slope: float) -> Tensor:
-    """Return per-query factors that make Llama 4's attention temperature depend on position, not on packed index."""
+    """Return query multipliers that correct Llama 4's position-dependent attention temperature for packing."""
     positions = layout.positions
     wanted, applied = (np.log1p((each + 1) // floor) * slope + 1 for each in (positions, np.arange(len(positions))))
     return to_device((wanted / applied).astype(np.float32), layout.device)[:, None, None]
@@ -165,7 +165,7 @@ def _temperature_correction(layout: PackedLayout, floor: float, slope: float) ->
 def _segment(
     query: Tensor, key: Tensor, value: Tensor, layout: PackedLayout, options: AttentionOptions, two_way: Runs
 ) -> Tensor:
-    """Compute SDPA attention for one prefix-tree node, whose keys and values include those of its ancestors."""
+    """Compute SDPA attention for a run of tokens, given the keys and values of that run and its prefixes."""
     scale, window, _, softcap, sinks = options
     window, value_size = window if window and window < len(key) else None, value.shape[-1]
     if sinks is not None:
@@ -192,7 +192,8 @@ def _segment(
 
 
 def _with_sink(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Emulate attention sinks in SDPA: prepend a key with a zero value, scored through extra query dimensions."""
+    """Extend the queries, keys and values so that plain SDPA computes attention with a sink."""
+    # The sink is an extra first key with a zero value, scored through extra query dimensions.
     extra = functional.pad(scores.to(query.dtype)[:, None], (0, _HEAD_ALIGNMENT - 1))
     key, value = (functional.pad(each, (0, _HEAD_ALIGNMENT, 0, 0, 1, 0)) for each in (key, value))
     key[0, :, -_HEAD_ALIGNMENT].fill_(1)

@@ -59,7 +59,7 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class TorchBackend:
-    """One rank's model and optimizer. Each rank is given its part of a step, and returns the result over all ranks."""
+    """Trains, evaluates and generates with one rank's torch model, combining results across ranks."""
 
     def __init__(self, job: Job, ranks: ProcessGroup | None = None) -> None:
         self._job, self._ranks = job, ranks or ProcessGroup()
@@ -244,7 +244,7 @@ class TorchBackend:
         return kind(self._loss_model, self._method, job, self._hardware, self._ranks)
 
     def _check_trainable(self) -> list[str]:
-        """Refuse a model that crashes or is not causal. Return the LoRA layers that get no gradient from text."""
+        """Check that the model runs and is causal, and return the LoRA layers that get no gradient from text."""
         job = self._job
         # Running out of memory is left for the training loop to handle.
         with suppress(OutOfMemory), self_check.refusing_crashes(job):
@@ -339,7 +339,7 @@ def _observed_info(model: Any, device: torch.device, autocast: AbstractContextMa
 
 
 def _unpacks_wrongly(parameters: list[Any]) -> bool:
-    """Test for a bitsandbytes bug: with AVX-512, a block of 4-bit weights that spans two rows gets a wrong scale."""
+    """Test for a bitsandbytes AVX-512 bug that dequantizes 4-bit blocks wrongly if they span two matrix rows."""
     states = filter(None, (getattr(each, "quant_state", None) for each in parameters))
     for state in {each.shape: each for each in states if each.shape[-1] % each.blocksize}.values():
         from bitsandbytes.functional import dequantize_4bit
@@ -355,7 +355,7 @@ def _unpacks_wrongly(parameters: list[Any]) -> bool:
 
 
 def _adapters(model: Any) -> dict[str, Any]:
-    """Describe the LoRA adapter: which layer names and blocks it covers, and the ranks of any routed experts."""
+    """Summarize which layers, transformer blocks and MoE experts have LoRA adapters."""
     adapted = {name: module for name, module in text_modules(model).items() if isinstance(module, LoraLayer)}
     if not adapted:
         return {}

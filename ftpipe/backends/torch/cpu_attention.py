@@ -1,6 +1,7 @@
-"""CPU attention over a prefix tree, with one matmul for a shared prefix's keys and all the queries that attend to it.
+"""Attention on the CPU for packed sequences with shared prefixes.
 
-The backward uses plain matmuls, which take under half the time of torch's kernel.
+One matmul covers a shared prefix's keys and all the queries that attend to it. The backward uses plain matmuls, which
+take under half the time of torch's kernel.
 """
 
 import math
@@ -28,7 +29,7 @@ class _Block(NamedTuple):
 
 
 class TreeAttention(torch.autograd.Function):
-    """Causal attention over a prefix tree, on tensors shaped (tokens, heads, head size).
+    """Causal attention for packed sequences with shared prefixes, on (tokens, heads, head size) tensors.
 
     The keys and values begin with those of any shared prefixes that earlier micro-batches computed.
     """
@@ -85,10 +86,11 @@ class TreeAttention(torch.autograd.Function):
 
 
 def _add_gradients(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
-    """Accumulate one block's query, key and value gradients, for all heads. `hidden` is the additive causal mask."""
+    """Accumulate the query, key and value gradients for one tile of the attention matrix, for all heads."""
     queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
     size = grad_keys.shape[-1]
     scores = torch.baddbmm(queries.new_zeros(()), queries, keys.mT, beta=0, alpha=scale / math.log(2))
+    # `hidden` is the additive causal mask.
     if hidden is not None:
         scores[:, :, -hidden.shape[1] :] += hidden
     weights = scores.exp2_()
@@ -99,7 +101,8 @@ def _add_gradients(block: Sequence[Tensor], hidden: Tensor | None, scale: float)
 
 
 def _add_gradients_of_a_head(block: Sequence[Tensor], hidden: Tensor | None, scale: float) -> None:
-    """Accumulate one block's query, key and value gradients for one head, with oneDNN, which has no batched product."""
+    """Accumulate one head's query, key and value gradients for one tile of the attention matrix, using oneDNN."""
+    # One head at a time, since oneDNN has no batched matmul.
     queries, grads, keys, values, grad_queries, grad_keys, grad_values = block
     size = grad_keys.shape[-1]
     scores = cpu.onednn_matmul(queries, (keys * (scale / math.log(2))).T)
@@ -118,7 +121,7 @@ def _by_key_head(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
-    """Append each row's offset as extra columns, so that a matmul against ones adds it before rounding to bf16.
+    """Append `offsets` to `rows` as extra columns, so that a matmul can add them before rounding to bf16.
 
     Attention scores can reach the thousands, where bf16 has no decimals. After their log-sum-exp is subtracted, the
     scores that matter are small.
@@ -132,7 +135,7 @@ def _with_offsets(rows: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _blocks(layout: PackedLayout) -> list[_Block]:
-    """Split attention into (queries, keys) blocks: a causal block per tree node, then unmasked blocks for prefixes."""
+    """List the rectangles of the attention matrix to compute: the causal ones, then those of shared prefixes."""
     ends = [sum(layout.lengths[:at]) for at in range(len(layout.lengths) + 1)]
     causal: list[_Block] = []
     readers: dict[int, list[slice]] = {}

@@ -22,7 +22,7 @@ from ftpipe.training.step_plan import COMPILED_BLOCKS, ExecutionOptions
 
 @contextmanager
 def shifted_positions(model: Any, first_position: int) -> Iterator[None]:
-    """Start position ids at `first_position`, so that a short test row has the positions of a long sequence's end."""
+    """Start position ids at `first_position`, so that a short input can test long-context positions."""
 
     def shift(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         if (positions := kwargs.get("position_ids")) is None:
@@ -53,7 +53,7 @@ class Tracer:
 
     @contextmanager
     def recording(self, *, inside_blocks: bool = True) -> Iterator[None]:
-        """Inside the context, run only the `DeviceProbe`'s blocks, and record their forward and backward passes."""
+        """Record activations and gradients inside the context, skipping all but the transformer blocks under test."""
         outer = [each for each in self._decoder.children() if each is not self._model.get_input_embeddings()]
         inner = [child for block in self.blocks for child in block.children()] if inside_blocks else []
         with ExitStack() as stack:
@@ -69,8 +69,9 @@ class Tracer:
         self.trace.input_gradients = {name: found[name] for name in reversed(self._started) if name in found}
 
     def modules(self) -> dict[str, nn.Module]:
-        """Return the traced blocks' modules by name, except experts, whose gradients are too noisy on few tokens."""
+        """Return the submodules of the transformer blocks under test by name, leaving out MoE experts."""
         inside = (module for block in self.blocks for module in block.modules())
+        # Experts' gradients are too noisy on so few tokens.
         return {self._names[module]: module for module in inside if "expert" not in self._names[module]}
 
     def note_gradient(self, name: str, gradient: Tensor) -> None:
@@ -101,7 +102,7 @@ class Tracer:
         self._await_gradient(HEAD, result[0])
 
     def _skip(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Stand in for a skipped block's forward: return its input, in a tuple if the real blocks return one."""
+        """Act as an identity forward for a transformer block that is not being tested."""
         return hidden if isinstance(self._last_result, Tensor) else (hidden, *self._last_result[1:])
 
     def _await_gradient(self, name: str, inputs: Tensor) -> None:
@@ -110,7 +111,7 @@ class Tracer:
             inputs.register_hook(partial(self._record, self.trace.input_gradients, name))
 
     def _record(self, records: dict[str, Floats], name: str, values: Any) -> None:
-        """Store a per-token tensor's values at `DeviceProbe.places` under `name`. Ignore other tensors."""
+        """If `values` is a per-token tensor, store its values at the sampled token positions in `records[name]`."""
         if name in records or not isinstance(values, Tensor) or values.dim() < 2:
             return
         values = values.detach().real if values.is_complex() else values.detach()
@@ -120,7 +121,7 @@ class Tracer:
 
 
 def trace_slice(engine: Engine, execution: ExecutionOptions, probe: DeviceProbe) -> Trace:
-    """Run a test row through a few blocks as a training step would, and return the activations and gradients."""
+    """Record outputs and gradients of a few transformer blocks on a test input, to compare with the CPU's."""
     plan, tracer = trace_plan(probe, execution), Tracer(engine.root.model, probe)
     with probe_mode(engine):
         engine.root.configure(plan.execution, training=True)

@@ -26,7 +26,7 @@ def suits_flash(dtype: torch.dtype, size: int) -> bool:
 
 
 def chunk_spans(start: int, length: int, chunk: int | None) -> Iterator[tuple[int, int, int]]:
-    """Split a run of tokens at chunked-attention boundaries. Yield each piece's (first key, first query, end)."""
+    """Split a token range at attention chunk boundaries, yielding (first key, first query, end) positions."""
     cuts = range(start - start % chunk + chunk, start + length, chunk) if chunk else ()
     for first, end in pairwise([start, *cuts, start + length]):
         yield first - first % chunk if chunk else 0, first, end
@@ -48,7 +48,7 @@ def flash_attention(
 
 
 class _Sequence(NamedTuple):
-    """One sequence of a flash kernel call: index ranges of packed queries, and of the packed keys that they see."""
+    """The packed query and key index ranges that the variable-length flash kernel treats as one sequence."""
 
     queries: list[range]
     keys: list[range]
@@ -100,7 +100,7 @@ class _Call:
 
 
 def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[_Call]:
-    """Plan the flash kernel calls. Shared prefixes are copied into each row if that takes fewer calls."""
+    """Plan the flash attention calls for a packed batch, choosing whether to copy shared prefixes per sequence."""
     sequences = list(_sequences(layout, window, chunk))
     copying = _in_batches(sequences, _MOST_COPIES * sum(layout.lengths))
     prefixes = _prefixes_by_depth(sequences)
@@ -112,7 +112,7 @@ def _calls(layout: PackedLayout, window: int | None, chunk: int | None) -> list[
 
 
 def _sequences(layout: PackedLayout, window: int | None, chunk: int | None) -> Iterator[_Sequence]:
-    """Yield each prefix-tree node's queries, split at attention chunks, with the ranges of keys that they attend to."""
+    """Yield each packed run of queries together with the ranges of keys that it attends to."""
     key_offsets = np.cumsum([0, *layout.lengths]).tolist()
     for path, start, offset in zip(layout.paths, layout.starts, layout.offsets, strict=False):
         for first_key, first_query, end in chunk_spans(start, layout.lengths[path[-1]], chunk):
@@ -138,7 +138,7 @@ def _in_batches(sequences: list[_Sequence], most_keys: int) -> list[list[_Sequen
 
 
 def _prefixes_by_depth(sequences: list[_Sequence]) -> list[list[_Sequence]]:
-    """Group shared prefixes by tree depth, pairing each one's keys with all the queries that attend to them."""
+    """Pair each shared prefix's keys with all the queries that attend to it, grouped by nesting depth."""
     depths: dict[int, dict[range, list[range]]] = defaultdict(lambda: defaultdict(list))
     for sequence in sequences:
         for depth, keys in enumerate(sequence.keys[:-1]):
@@ -218,8 +218,9 @@ def _replaced(tensor: Tensor, part: Tensor, index: Tensor | None, dim: int = 0) 
 
 
 def _added(total: Tensor | None, part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
-    """Add a kernel call's gradient to `total` at `index`, in fp32, since a shared prefix accumulates many rows."""
+    """Add the partial gradient `part` to `total` at `index`."""
     if total is None and index is None:
         return part
+    # In fp32, since a shared prefix accumulates gradients from many rows.
     total = part.new_zeros(shape, dtype=torch.float32) if total is None else total.float()
     return total.add_(part) if index is None else total.index_add_(0, index, part.float())

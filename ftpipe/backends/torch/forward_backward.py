@@ -1,4 +1,4 @@
-"""`LossModel`, which sets a model's fast paths and precision, and runs micro-batches forward and backward."""
+"""Runs the forward and backward passes of micro-batches on a torch model."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -50,7 +50,7 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 class LossModel(nn.Module):
-    """Wraps the language model as the root module that engines shard. It computes the loss of micro-batches."""
+    """The root module for distributed training, which wraps the language model and computes its loss."""
 
     def __init__(self, model: Any, job: Job, hardware: TorchDevice) -> None:
         super().__init__()
@@ -141,14 +141,12 @@ class LossModel(nn.Module):
     def run(
         self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float = 1.0, before_last: Hook | None = None
     ) -> Tensor:
-        """Run a step's micro-batches and return the mean loss. If grad is enabled, accumulate the scaled gradients.
-
-        `before_last` is called before the step's final backward.
-        """
+        """Run a step's micro-batches, accumulating gradients if grad is enabled, and return the mean loss."""
         scale, count = loss_scale / plan.normalizer, plan.token_counter(on_progress)
         *earlier, last = plan.micro_batches
         with self.compiling():
             losses = [self._run(each, [], scale, count) for each in earlier]
+            # `before_last` is called just before the step's final backward.
             return torch.stack([*losses, self._run(last, [], scale, count, before_last)]).sum() / loss_scale
 
     def sequence_log_probs(self) -> SequenceLogProbs:
@@ -197,8 +195,9 @@ class LossModel(nn.Module):
         return self.router_loss.added_to(loss, current.segments, packed=PACKING in self.execution.fast_paths)
 
     def packed_logits(self, tokens: Ids, layout: PackedLayout, places: Ids, product: Product | None) -> Tensor:
-        """Return the logits at the packed indices `places`. `product`, if given, replaces the output layer's matmul."""
+        """Run the model on packed tokens, and return the logits at the indices `places`."""
         inputs, wanted = self._packed(tokens, layout), to_device(places, self._device)
+        # `product` is a faster replacement for the output layer's matmul.
         if product:
             logits = self._head.logits(_body(self.model)(**inputs).last_hidden_state[0, wanted], product)
         else:
@@ -265,7 +264,7 @@ class LossModel(nn.Module):
         return {"input_ids": to_device(ids, self._device), "use_cache": False, **self.images.padded(segments, ids)}
 
     def _packed(self, tokens: Ids, layout: PackedLayout) -> dict[str, Any]:
-        """Return the model's inputs for packed tokens, and pass the layout to the layers that mix tokens."""
+        """Return the model's inputs for a packed batch, and tell its layers where the sequence boundaries are."""
         self.mixers.layout, layout.flash_sizes = layout, self.flash_sizes
         ids, positions = to_device(np.stack([tokens, layout.positions]), self._device)
         inputs = {"input_ids": ids[None], "position_ids": positions[None], "use_cache": False, "ftpipe_layout": layout}
@@ -273,7 +272,8 @@ class LossModel(nn.Module):
 
 
 def _body(model: Any) -> Any:
-    """Return the model without its output layer. `base_model` is not enough: for Llama 4 it is the whole model."""
+    """Return the model without its output layer."""
+    # For Llama 4, `base_model` is the whole model.
     return decoder_of(model) if model.base_model is model else model.base_model
 
 

@@ -29,8 +29,9 @@ _ROTARY = "apply_rotary_pos_emb"
 def fused_layers(
     model: nn.Module, dtype: ComputeDtype, kernels: Kernels, tile: Callable[[], int], predicting: Positions
 ) -> dict[nn.Module, Forward]:
-    """Map each module that can be fused to its fused forward. `tile()` is how many tokens an MLP takes at once."""
+    """Return a fused replacement forward for each of the model's modules that supports one."""
     modules, attentions = list(text_modules(model).values()), replaceable_attention(model)
+    # `tile()` is the most tokens that an MLP processes at once.
     mlps = {each: partial(in_tiles, own, tile) for each in modules if (own := gated_mlp(each, dtype, kernels))}
     found: dict[nn.Module, Forward] = {
         each: forward
@@ -54,7 +55,7 @@ def fused_layers(
 
 
 def in_tiles(forward: Forward, size: Callable[[], int], inputs: Tensor) -> Tensor:
-    """Run a position-wise `forward` on a long sequence in tiles, so that its backward's temporaries stay small."""
+    """Run a position-wise `forward` on at most `size()` tokens at a time, to lower the backward's peak memory."""
     tiles = -(-inputs.shape[-2] // size())
     return forward(inputs) if tiles <= 1 else torch.cat([forward(each) for each in inputs.chunk(tiles, -2)], -2)
 
@@ -68,7 +69,7 @@ def where_needed(forward: Forward, needed: Positions, inputs: Tensor) -> Tensor:
 
 
 def rms_norm(module: Any, kernels: Kernels) -> Callable[[Tensor], Tensor] | None:
-    """Return a fused forward for an RMSNorm that saves one tensor for the backward, or None for any other module."""
+    """Return a memory-saving fused forward if the module is an RMSNorm, or else None."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     # A norm without weights may hold a buffer of that name, of any size.
     weight = dict(module.named_parameters(recurse=False)).get("weight")
@@ -135,7 +136,7 @@ class Norm(torch.autograd.Function):
 
 
 def self_attention(module: nn.Module, dtype: ComputeDtype, kernels: Kernels) -> dict[nn.Module, Forward]:
-    """Return forwards for an attention layer that fuse its rotary embedding and its Q, K and V LoRA projections."""
+    """Return replacement forwards that fuse an attention layer's RoPE and its Q, K and V LoRA projections."""
     forward = partial(_with_our_rotary(type(module).forward, kernels), module)
     layers: list[Any] = [getattr(module, name, None) for name in ("q_proj", "k_proj", "v_proj")]
     if not (together := adapted_together(layers, dtype, kernels)):
@@ -167,7 +168,7 @@ class _SharedInput:
 
 @cache
 def _with_our_rotary(forward: Forward, kernels: Kernels) -> Forward:
-    """Return a copy of an attention forward that calls the fused rotary embedding, if the result is the same."""
+    """Make an attention forward use the fused RoPE kernel, unless the model applies RoPE differently."""
     plain = inspect.unwrap(forward)
     if _ROTARY not in plain.__code__.co_names or not _rotates_halves(theirs := plain.__globals__.get(_ROTARY)):
         return forward

@@ -53,7 +53,7 @@ class LoraGroup:
         return outputs
 
     def through_adapters(self, inputs: Tensor) -> tuple[list[Tensor], tuple[Tensor, ...]]:
-        """Return each layer's LoRA output plus bias, without the frozen weight, and the tensors for the backward."""
+        """Return each layer's `scale * B(A(x)) + bias`, and the tensors to save for the backward pass."""
         down, up = (concatenated([each.weight for each in half]).to(self._dtype()) for half in (self._downs, self._ups))
         narrow = functional.linear(inputs, down).mul_(self._scale)
         parts = zip(narrow.split(self._rank, -1), up.split(self._widths), self._bases, strict=True)
@@ -70,7 +70,7 @@ class LoraGroup:
         return concatenated([grad @ matrix for grad, matrix in pairs], 1).mul_(self._scale)
 
     def gradients(self, grads: Sequence[Tensor], grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
-        """Return the gradients of the LoRA A matrices and then the B matrices, in the order of `matrices`."""
+        """Return the gradients of all the LoRA A matrices, followed by those of the B matrices."""
         pairs = zip(grads, narrow.flatten(0, -2).split(self._rank, 1), strict=True)
         # On a CPU, it is quicker to read the wide factor as it lies in memory.
         ups = concatenated([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])
@@ -150,7 +150,7 @@ def gated_mlp(module: Any, dtype: ComputeDtype, kernels: Kernels) -> Callable[[T
 
 
 def _activation_of(module: Any, names: tuple[str, ...]) -> str | None:
-    """Detect a gated MLP's activation, "silu" or "gelu". Return None if it does more, such as scaling or clamping."""
+    """Return "silu" or "gelu" if the module is a standard gated MLP with that activation, or else None."""
     others = [child for name, child in module.named_children() if name not in names]
     has_weights = any(list(each.parameters()) for each in others) or list(module.parameters(recurse=False))
     if has_weights or len(others) > 1 or any(isinstance(each, nn.Dropout) for each in others):

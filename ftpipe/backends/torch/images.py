@@ -40,7 +40,7 @@ Cast = Callable[[], AbstractContextManager[Any]]
 
 
 class ImagePreprocessor:
-    """Runs the model's image processor, on rows' images and on two small synthetic ones for the self-checks."""
+    """Runs the model's image processor on dataset images and on synthetic test images."""
 
     def __init__(self, files: ProcessorFiles) -> None:
         self._files, self.processor = files, Processor(files)
@@ -51,7 +51,7 @@ class ImagePreprocessor:
 
     @cached_property
     def probes(self) -> list[TokenSequence]:
-        """Return two small test images of random noise, each as a sequence of its placeholder tokens."""
+        """Return two token sequences for testing the model, each holding one small image of random noise."""
         from PIL import Image
 
         probes = []
@@ -70,7 +70,7 @@ class ImagePreprocessor:
 
     @cached_property
     def small(self) -> Processor:
-        """Return the processor with a low pixel limit, since some would enlarge a test image to a thousand tokens."""
+        """Return the image processor with a low pixel limit, so that test images take few tokens."""
         with suppress(InputError):
             try:
                 return self.processor.under(replace(self._files, max_pixels=_PROBE_PIXELS))
@@ -156,7 +156,7 @@ class ImageEncoder:
 
     @torch.no_grad()
     def _computed(self, span: ImageSpan) -> tuple[Any, Tensors]:
-        """Return the vision outputs and what to cache: the features or, if the projectors train, their inputs."""
+        """Run the vision model on an image, and return its outputs and the tensors to cache."""
         pixels = self._pixels.of(span)
         # The projectors' inputs, keyed `<projector>.<argument>`.
         given: Tensors = {}
@@ -169,6 +169,7 @@ class ImageEncoder:
             for number, projector in enumerate(self._projectors):
                 hooks.enter_context(projector.register_forward_pre_hook(partial(record, number), with_kwargs=True))
             outputs = self._forward(pixels)
+        # If the projectors train, only their inputs can be cached.
         kept = {_FEATURES: _stacked(outputs)} if self._vision == "frozen" else given
         return outputs, kept | ({_GRID: pixels[_GRID]} if _GRID in pixels else {})
 
@@ -187,10 +188,8 @@ class ImageEncoder:
 
 
 def wide_convolutions(model: nn.Module) -> AbstractContextManager[None]:
-    """Run a vision tower's convolutions in fp32.
-
-    `InFloat32` is not enough for them, since torch checks the bias's dtype before it can be upcast.
-    """
+    """Run a vision tower's convolutions in fp32."""
+    # `InFloat32` is not enough for these, since torch checks the bias's dtype before it can be upcast.
 
     def forward(layer: Any, inputs: Tensor) -> Any:
         return layer._conv_forward(inputs.float(), layer.weight.float(), layer.bias.float())
@@ -229,7 +228,7 @@ class ImageInputs:
 
     @property
     def probes(self) -> Sequence[TokenSequence]:
-        """Return the test images for checking the fast paths, or none if the data is text only."""
+        """Return synthetic images for the startup self-check, or none if the data is text only."""
         return self.pixels.probes if self._job.has_images else ()
 
     @property
@@ -238,7 +237,7 @@ class ImageInputs:
         return self.pixels.probes if self._job.method.vision != "frozen" else ()
 
     def info(self) -> dict[str, str]:
-        """Report which vision weights actually train, as a value of `method.vision`. Empty for text-only data."""
+        """Report which part of the vision model is trained: "tower", "projector" or "frozen"."""
         if not self._job.has_images:
             return {}
         projector, both = (trained_modules(self._model, each) for each in ("projector", "tower"))
@@ -246,7 +245,7 @@ class ImageInputs:
         return {"vision": "tower" if trained - projector.keys() else "projector" if trained else "frozen"}
 
     def plain(self, prompt: Prompt) -> dict[str, Tensor]:
-        """Return a prompt's inputs as the model's processor would give them, with pixels."""
+        """Return a prompt's token ids and pixel values, as the model's own processor would give them."""
         inputs: dict[str, Any] = {"input_ids": [prompt.ids]}
         if prompt.spans:
             processor, pictures = self.pixels.processor_for(prompt.spans[0]), list(map(picture_of, prompt.spans))
@@ -254,20 +253,19 @@ class ImageInputs:
         return _on(self._device, inputs)
 
     def alone(self, prompt: Prompt) -> dict[str, Any]:
-        """Return one prompt's inputs with image features in place of pixels.
-
-        Gather any sharded vision weights first.
-        """
+        """Return one prompt's model inputs, with image features in place of pixels."""
+        # The caller must have gathered any sharded vision weights.
         row = np.array([prompt.ids])
         return {"input_ids": to_device(row, self._device), **self.padded([prompt], row)}
 
     def padded(self, segments: Sequence[Segment | Prompt], ids: Ids) -> dict[str, Any]:
-        """Return the image inputs of a padded batch. The model derives positions and masks, as it would from pixels."""
+        """Return the image features and related model inputs for a padded batch."""
         if not any(segment.spans for segment in segments):
             return {}
         marked = self.pixels.processor.batch_image_tokens(ids, segments)
         encoded = [each for own in self._encoded(segments) for each in own]
         grids = [each.grid for each in encoded if each.grid is not None]
+        # The model derives positions and masks from these, as it would from pixels.
         described = dict.fromkeys(self.pixels.small.type_keys, torch.from_numpy(marked).long())
         if grids:
             described[_GRID] = torch.cat(grids)
@@ -275,10 +273,7 @@ class ImageInputs:
         return inputs | self._features(encoded, ids.flatten(), marked.flatten())
 
     def packed(self, layout: PackedLayout) -> dict[str, Any]:
-        """Return a packed batch's image inputs.
-
-        Record in `layout` the position shifts and bidirectional image spans.
-        """
+        """Return the image inputs for a packed batch, and record the images' positions in `layout`."""
         segments = layout.contents
         if not any(segment.spans for segment in segments) and not any(layout.shifts.values()):
             return {}
@@ -311,7 +306,7 @@ class ImageInputs:
         return [[encoded[each.digest] for each in segment.spans] for segment in segments]
 
     def _planes(self, layout: PackedLayout, marks: list[np.ndarray], encoded: list[list[ImageFeatures]]) -> Ids:
-        """Return the M-RoPE position ids (time, height, width). Each prefix-tree node continues from its parent."""
+        """Return the M-RoPE position ids (time, height, width) of a packed batch."""
         planes = []
         for segment, marked, own, path, start in zip(
             layout.contents, marks, encoded, layout.paths, layout.starts, strict=True

@@ -1,4 +1,4 @@
-"""Plain torch kernels for the fused layers and the chunked loss, and a test for a device's faster replacements."""
+"""Plain torch kernels for the fused layers and the loss, and a check that device-specific versions match them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -65,7 +65,7 @@ def norm_backward(grad: Tensor, unit: Tensor, weight: Tensor, scale: Tensor) -> 
 def cross_entropy(
     logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, with_gradient: bool
 ) -> Tensor:
-    """Return each row's cross-entropy. With `with_gradient`, overwrite `logits` with the gradient × temperature."""
+    """Return each row's cross-entropy, optionally overwriting `logits` with their gradient times `temperature`."""
     log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets[:, None])
     if with_gradient:
@@ -80,17 +80,19 @@ def cross_entropy(
 def cross_entropies(
     logits: Tensor, targets: Tensor, softcap: float | None, temperature: float, weights: Tensor | None
 ) -> Tensor:
-    """Return the cross-entropy of several targets per row. Given `weights`, overwrite the logits with the gradient."""
+    """Return the cross-entropy of each of several target tokens per row."""
     log_probabilities, capped = _log_softmax(logits, softcap, temperature)
     losses = -log_probabilities.gather(1, targets)
     if weights is not None:
+        # Overwrite the logits with the gradient of the weighted sum.
         gradient = log_probabilities.exp_().mul_(weights.sum(1, keepdim=True)).scatter_add_(1, targets, -weights)
         logits.copy_(gradient if capped is None else gradient.mul_(1 - capped.square_()))
     return losses
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Return an fp32 copy for in-place arithmetic. On a CPU, mixing dtypes would cost a copy in every operation."""
+    """Return an fp32 copy for in-place arithmetic."""
+    # On a CPU, mixing dtypes would cost a copy in every operation.
     return tensor.to(torch.float32, copy=True)
 
 
@@ -119,13 +121,13 @@ class Kernels:
 
 @cache
 def compiled_kernels(matmul: Callable[..., Tensor]) -> Kernels:
-    """Return the element-wise kernels compiled with torch.compile, and `matmul` as it is."""
+    """Compile every kernel except `matmul` with torch.compile."""
     names = [each.name for each in fields(Kernels) if each.name != "matmul"]
     return Kernels(matmul, **{name: torch.compile(getattr(Kernels, name), dynamic=True) for name in names})
 
 
 def tried_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> tuple[Kernels, dict[str, str]]:
-    """Replace each device kernel that fails a test with plain torch. Return the kernels and each failure's reason."""
+    """Test the device's kernels, falling back to plain torch for any that fail, and report why each failed."""
     reasons, trials = {}, trial_arguments()
     for name in (each.name for each in fields(Kernels) if getattr(kernels, each.name) is not each.default):
         calls = trials[name]

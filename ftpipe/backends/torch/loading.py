@@ -32,7 +32,7 @@ def trainable_dtype(job: Job) -> torch.dtype:
 
 
 def load_base(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
-    """Load the base model or reuse a sweep's cached copy. Return the model and the ids of newly added token rows."""
+    """Load the base model, or reuse a cached one, and return it with the ids of any newly added tokens."""
     method, files = job.method, weight_files(job.model_folder)
     # A full fine-tune needs a copy of the base for each trial, which is kept only if it takes little memory.
     has_room = sum(each.stat().st_size for each in files) < hardware.free_bytes() * _SHARE_FOR_A_SPARE_BASE
@@ -115,10 +115,8 @@ def _base_dtype(job: Job) -> torch.dtype:
 
 
 def _prepare_for_sharding(model: Any, job: Job) -> None:
-    """Cast the embeddings and buffers (such as Gemma's embedding scale) to the run's dtype before sharding.
-
-    Left in the dtype of the weight files, their values could be rounded.
-    """
+    """Cast the embeddings and buffers to the run's dtype before sharding."""
+    # Left in the dtype of the weight files, values such as Gemma's embedding scale could be rounded.
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data = layer.weight.data.to(_base_dtype(job))
     with init_empty_weights(include_buffers=False):
@@ -149,7 +147,7 @@ def _has_experts_to_quantize(job: Job, config: Any) -> bool:
 
 
 def _not_to_quantize(job: Job, config: Any) -> list[str] | None:
-    """List a multimodal model's linear layers that stay unquantized. None selects transformers' default."""
+    """List the linear layers that a multimodal model keeps unquantized, or return None for a text model."""
     if not is_multimodal(config):
         return None
     model = empty_model(job.model_name, config, job.trust_remote_code)

@@ -36,7 +36,7 @@ _SOFT_CAPS = "final_logit_softcapping", "logits_soft_cap", "output_logit_soft_ca
 
 
 class ChunkedHead:
-    """A model's output layer, with its logit scaling, soft cap and trained token rows, applied in chunks."""
+    """Computes a model's logits and cross-entropy a few tokens at a time, to save memory."""
 
     def __init__(self, model: Any, dtype: ComputeDtype, kernels: Kernels, device: torch.device) -> None:
         head, config = model.get_output_embeddings(), model.config.get_text_config()
@@ -77,7 +77,7 @@ class ChunkedHead:
     def _sweep(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, weights: Tensor, gradients: Gradients
     ) -> Tensor:
-        """Return each row's loss, computed in chunks, and accumulate the weighted sum's gradients in `gradients`."""
+        """Compute per-token losses in chunks, and accumulate the gradients of their weighted sum in `gradients`."""
         grad_hidden, grad_weight, grad_bias, grad_rows = gradients
         dtype, with_gradient = hidden.dtype, any(each is not None for each in gradients)
         bias, rows, row_ids = self._layer.bias, self._deltas.get("default"), self._row_ids
@@ -241,7 +241,7 @@ class RouterLoss:
             self._logits, self._sums, self._slopes = (), [], None
 
     def finish_counting(self, weight: float, ranks: ProcessGroup) -> None:
-        """Compute the step's load-balancing loss from the counting pass, and the coefficients for its gradient."""
+        """Sum the step's routing statistics over all ranks, and compute the load-balancing loss from them."""
         own = torch.stack(self._sums).sum(0)
         sent, probabilities = np.sum(ranks.all_gather(own.tolist()), axis=0)
         # Each token's probabilities add up to one in each layer. A GRPO step of equal groups has no tokens.
@@ -251,7 +251,7 @@ class RouterLoss:
         self._slopes = to_device((weight * slopes).astype(np.float32), own.device)
 
     def added_to(self, loss: Tensor, segments: Sequence[Segment], *, packed: bool) -> Tensor:
-        """Return `loss` with the load-balancing gradient attached. In the counting pass, only tally the routing."""
+        """Add the MoE load-balancing gradient to `loss` without changing its value."""
         layers, self._logits = self._logits, ()
         if not layers:
             return loss
@@ -262,6 +262,7 @@ class RouterLoss:
         if self._slopes is not None:
             term = (summed * self._slopes).sum()
             return loss + (term - term.detach())
+        # This is the counting pass, which only tallies the routing.
         chosen = (torch.zeros_like(each).scatter_(1, each.topk(self._active).indices, 1.0) for each in probabilities)
         self._sums.append(torch.stack([torch.stack([(each * weights).sum(0) for each in chosen]).sum(0), summed]))
         return loss

@@ -58,7 +58,7 @@ class ExpertStack:
         return down, up.permute(2, 0, 1)
 
     def merged(self, dtype: torch.dtype) -> Tensor:
-        """Return all experts' weights with the LoRA update added, in the model's own layout."""
+        """Return all experts' weights with LoRA merged in, shaped as the model stores them."""
         step = self.experts_at_once
         weights = concatenated([self.frozen(slice(at, at + step), dtype) for at in range(0, self.count, step)])
         if factors := self.factors(dtype):
@@ -86,7 +86,8 @@ class Groups:
         return self._looped(rows, matrices.__getitem__, None, len(matrices))
 
     def multiply_frozen(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
-        """Multiply each row by its expert's frozen weight and add to `total`, unpacking `at_once` experts at a time."""
+        """Multiply each row by its expert's frozen weight, adding the result to `total` if given."""
+        # `at_once` is the most experts that may be dequantized at a time.
         return self._looped(rows, matrices, total, 1)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
@@ -97,7 +98,7 @@ class Groups:
         return total
 
     def padded(self, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-        """Return LoRA's A and B, padded and made contiguous as this class's matmuls require."""
+        """Return LoRA's A and B in the memory layout that the grouped matmuls need."""
         return down, up.contiguous()
 
     def _looped(self, rows: Tensor, matrices: Matrices, total: Tensor | None, at_once: int) -> Tensor:
@@ -231,7 +232,7 @@ class ExpertLayer:
             set_forwards({self._outermost: self._plain if self._is_changed else None})
 
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """The fast forward: sort the tokens by expert, and apply each adapter as two low-rank products."""
+        """Run the MoE experts on tokens sorted by expert, applying LoRA without merging it into the weights."""
         experts, dtype = self._experts, self._dtype()
         first, last = self._stacks[self._first_name], self._stacks["down_proj"]
         chosen, order = torch.sort(top_k_index.flatten(), stable=True)

@@ -93,7 +93,7 @@ def unpacked_shapes(model: nn.Module) -> Iterator[None]:
 
 
 def load_in_4_bits(job: Job, config: Any, device: torch.device, home: torch.device, attention: str | None) -> Any:
-    """Load a model one tensor at a time, quantizing each to NF4 on `device` and storing it on `home`."""
+    """Load a model one tensor at a time, quantizing to NF4 on `device` and keeping the result on device `home`."""
     dtype = DTYPES[job.device.precision]
     with explain_model_failures(job.model_name):
         stored_config = read_json(job.model_folder / "config.json") or {}

@@ -32,7 +32,7 @@ class Content(NamedTuple):
 
 
 class HeldPrefix(NamedTuple):
-    """A shared prefix whose forward has run in an earlier micro-batch."""
+    """The keys, values and recurrent states of a shared prefix, computed in an earlier micro-batch."""
 
     length: int
     states: LayerStates
@@ -40,8 +40,6 @@ class HeldPrefix(NamedTuple):
 
 
 class AttentionOptions(NamedTuple):
-    """The settings of one attention layer that its kernels need."""
-
     scale: float
     # The sliding window, and the size of the chunks that attention stays within (Llama 4), in tokens.
     window: int | None
@@ -57,7 +55,7 @@ class CannotPack(Exception):
 
 @dataclass
 class PackedLayout:
-    """The segments of the prefix tree in one packed micro-batch, with their lengths, positions and prefixes."""
+    """Describes a packed micro-batch as runs of tokens ("segments"), each with the prefixes that it attends to."""
 
     # Token counts: first of the prefixes from earlier micro-batches, then of this micro-batch's own segments.
     lengths: list[int]
@@ -84,10 +82,8 @@ class PackedLayout:
     def of(
         segments: Sequence[Segment], held: Sequence[HeldPrefix], device: torch.device, kept: LayerStates | None
     ) -> "PackedLayout":
-        """Lay out a micro-batch's segments.
-
-        `held` is their chain of prefixes from earlier micro-batches, root first.
-        """
+        """Build a packed micro-batch's layout from its token runs and the already computed prefixes in `held`."""
+        # `held` is one chain of prefixes, root first.
         numbers = {segment: at for at, segment in enumerate(segments, len(held))}
         paths = [[*range(len(held)), *(numbers[seen] for seen in each.path() if seen in numbers)] for each in segments]
         lengths = [prefix.length for prefix in held] + [len(each.tokens) for each in segments]
@@ -97,7 +93,7 @@ class PackedLayout:
         return layout
 
     def places_of(self, segment: int) -> Ids:
-        """Return the packed token indices of one of this micro-batch's segments."""
+        """Return the indices in the packed batch of the token run numbered `segment`."""
         return np.arange(self.offsets[segment], self.offsets[segment + 1])
 
     @cached_property
@@ -106,12 +102,12 @@ class PackedLayout:
 
     @cached_property
     def offsets(self) -> list[int]:
-        """Return each segment's start index among the packed tokens, followed by the total token count."""
+        """Return where each run of tokens starts in the packed batch, followed by the total token count."""
         return [0, *accumulate(self.own_lengths)]
 
     @cached_property
     def starts(self) -> list[int]:
-        """Return the position of each segment's first token in its sequence, which is the length of its prefixes."""
+        """Return the position id at which each run of tokens starts, which is the total length of its prefixes."""
         return [sum(self.lengths[seen] for seen in path[:-1]) for path in self.paths]
 
     @cached_property
@@ -120,12 +116,11 @@ class PackedLayout:
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """Return the position id of each packed token."""
         return np.concatenate([at + np.arange(n) for at, n in zip(self.starts, self.own_lengths, strict=True)])
 
     @cached_property
     def parents(self) -> list[int | None]:
-        """Return the index of each segment's parent in this micro-batch, or None if it has no parent here."""
+        """Return the index of each token run's immediate prefix, or None if it has none in this micro-batch."""
         first = len(self.inherited)
         return [path[-2] - first if len(path) > 1 and path[-2] >= first else None for path in self.paths]
 
@@ -138,16 +133,13 @@ class PackedLayout:
 
 
 class DecodeLayout(PackedLayout):
-    """The layout of one decoding step: one new token per sequence, which attends to that sequence's KV cache slot."""
+    """Describes one decoding step, in which each sequence has one new token that attends to its KV cache."""
 
     def __init__(
         self, cache: LayerStates, prefix: LayerStates, lengths: list[int], width: int, known: int, device: torch.device
     ) -> None:
-        """Lay out a step in which all sequences share the `known` tokens cached in `prefix`.
-
-        Each sequence has `lengths[slot]` further tokens in `cache`, of which attention reads the first `width`
-        positions.
-        """
+        """Describe a decoding step for sequences that share a cached `prefix` of `known` tokens."""
+        # Each sequence has `lengths[slot]` more tokens in `cache`. Attention reads the first `width` positions there.
         super().__init__([1] * len(lengths), [[slot] for slot in range(len(lengths))], device, [])
         self.starts = [known + length for length in lengths]
         self._cache, self._prefix, self._width, self._known = cache, prefix, width, known
@@ -191,7 +183,7 @@ class DecodeLayout(PackedLayout):
         return output.reshape(slots, -1, output.shape[-1])
 
     def _new_rows(self, heads: int, capacity: int) -> Tensor:
-        """Return the new tokens' rows in a layer's cache, viewed as (slots * heads * capacity, size)."""
+        """Return the row indices at which to write the new tokens into a layer's flattened KV cache."""
         firsts = np.arange(len(self._places) * heads) * capacity
         return to_device(firsts + self._places.repeat(heads), self.device)
 

@@ -1,4 +1,4 @@
-"""Checks a torch model before training: that it runs and is causal, and that each fast path matches the plain model."""
+"""Startup checks that a torch model runs, is causal, and gives the same results with each speed optimization."""
 
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -51,10 +51,8 @@ _IN_FP32, _IN_16_BITS, _WITH_ROUTERS = 1e-4, 0.02, 0.3
 
 
 def obstacle_to_packing(model: Any, longest: int) -> str | None:
-    """Return why sequences of up to `longest` tokens cannot be packed, or None.
-
-    This catches a problem that the self-check's short test rows would miss.
-    """
+    """Return the reason that sequences of up to `longest` tokens cannot be packed, or None if they can."""
+    # The self-check's test rows are too short to reveal this problem.
     limit = fixed_rope_length(model.config)
     if limit is not None and longest > limit:
         return "its position encoding depends on the longest row in a micro-batch"
@@ -62,7 +60,7 @@ def obstacle_to_packing(model: Any, longest: int) -> str | None:
 
 
 class _Probe:
-    """A few test rows with the plain model's loss and gradients on them, to compare fast paths against."""
+    """A few test sequences and the unoptimized model's loss and gradients on them, as a reference."""
 
     def __init__(self, engine: Engine, execution: ExecutionOptions, job: Job, rows: Row) -> None:
         self._engine, self._execution, self._job, self._rows = engine, execution, job, rows
@@ -109,7 +107,7 @@ class _Probe:
 
 
 def check_fast_paths(engine: Engine, execution: ExecutionOptions, job: Job) -> dict[str, str]:
-    """Test the enabled fast paths against the plain model, and return a reason for each one that fails."""
+    """Test each enabled speed optimization against the unoptimized model, and return why any of them failed."""
     model, window = engine.root, window_to_cover(engine.root.model.config, job.longest)
     cannot_share = PREFIX_SHARING in execution.fast_paths and not model.mixers.can_share_prefixes
     refused = {PREFIX_SHARING: NO_SHARED_STATE} if cannot_share else {}
@@ -154,7 +152,7 @@ def check_fast_paths(engine: Engine, execution: ExecutionOptions, job: Job) -> d
 
 @contextmanager
 def probe_mode(engine: Engine) -> Iterator[None]:
-    """Disable dropout inside the context. On exit, clear the gradients and switch all fast paths off."""
+    """Disable dropout for a test, and afterwards clear the gradients and switch all speed optimizations off."""
     dropouts = {module: module.p for module in engine.root.modules() if isinstance(module, nn.Dropout)}
     try:
         engine.zero_grad()

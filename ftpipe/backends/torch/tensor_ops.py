@@ -27,7 +27,7 @@ def to_host(tensor: Tensor) -> NDArray[np.float32]:
 
 
 def concatenated(pieces: list[Tensor], dim: int = 0) -> Tensor:
-    """Concatenate tensors like `torch.cat`, but return a single tensor without copying it."""
+    """Concatenate tensors like `torch.cat`, but skip the copy if there is only one."""
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim)
 
 
@@ -79,7 +79,7 @@ def assign(target: Any, value: Tensor) -> None:
 
 
 class StartingWeights:
-    """A copy of the initial trainable weights, which can be swapped in to run the model as its own reference."""
+    """A copy of the initial trainable weights, swapped in temporarily to serve as the reference model."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
         self._pairs = [(each, local_shard(each.detach()).clone()) for each in parameters]

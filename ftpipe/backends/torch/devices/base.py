@@ -48,7 +48,7 @@ class TorchDevice(ABC):
         torch.manual_seed(seed)
 
     def generator(self, seed: int) -> torch.Generator | None:
-        """Return a seeded random generator. A device that cannot create one seeds its default and returns None."""
+        """Return a seeded random generator, or None if the device can only seed its global one."""
         return torch.Generator(self.device).manual_seed(seed)
 
     def prefers_own_layout(self, dtype: torch.dtype) -> bool:
@@ -71,7 +71,7 @@ class TorchDevice(ABC):
 
 
 def open_device(device: Device, settings: DeviceSettings, rank: int = 0, saves_memory: bool = False) -> TorchDevice:
-    """Open the device of the process that has this `rank` on its node."""
+    """Set up and return the torch device for the process with this local `rank`."""
     if settings.threads:
         torch.set_num_threads(settings.threads)
     opened: TorchDevice = resolve_name(device.type.torch_device)(settings, rank, saves_memory)

@@ -40,7 +40,8 @@ class CpuDevice(TorchDevice):
         return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
     def product(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, *, may_copy: bool) -> Product:
-        """Apply the weight through oneDNN. At 32 rows, MKL would spend a third of its time repacking the weight."""
+        """Return a function that applies a linear layer in inference, using oneDNN where that is faster."""
+        # At 32 rows, MKL would spend a third of its time repacking the weight.
         if not self.prefers_own_layout(dtype) or (weight.dtype != dtype and not may_copy):
             return super().product(weight, bias, dtype, may_copy=may_copy)
         held = (

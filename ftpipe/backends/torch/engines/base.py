@@ -41,19 +41,19 @@ class Engine:
         return self.root.run(plan, on_progress, loss_scale)
 
     def run_step(self, plan: StepPlan, on_progress: OnProgress | None, loss_scale: float) -> Tensor:
-        """Run the micro-batches of a training step, whose gradients the optimizer will apply, and return the loss."""
+        """Run a training step's forward and backward passes, and return the loss."""
         return self.run(plan, on_progress, loss_scale)
 
     def with_weights(self, compute: Callable[[], Tensor]) -> Tensor:
-        """Call `compute`, which runs the model's forward directly, with any sharded weights gathered."""
+        """Call `compute` with any sharded weights gathered, so that it can run the model's forward."""
         return compute()
 
     def free_bytes(self) -> int:
-        """Return this rank's free memory. Ranks that train in CPU memory get equal shares of their node's memory."""
+        """Return the bytes of memory available to this rank, dividing CPU memory equally among a node's ranks."""
         return self.hardware.free_bytes() // (self.ranks.local_size if self.job.device.uses_main_memory else 1)
 
     def keeping_weights_gathered(self) -> AbstractContextManager[None]:
-        """Return a context that keeps sharded weights gathered across forwards, if they fit. All ranks must enter."""
+        """Return a context, entered by all ranks, in which sharded weights stay gathered if memory allows."""
         if not self.job.engine.shards_weights:
             return nullcontext()
         fits = self._gathered_bytes() <= self.free_bytes() * SHARE_FOR_GATHERED_WEIGHTS
@@ -117,7 +117,7 @@ class Engine:
         self._method.prepare(self.root, self.ranks)
 
     def _optimizer(self) -> Any:
-        """Build the optimizer, of which the engine uses `param_groups`, `state` and `step`."""
+        """Build the optimizer, which needs only `param_groups`, `state` and `step`."""
         if not self.job.trains:
             return torch.optim.SGD(self.parameters.values())
         return make_adamw(self.parameters.values(), self.job, self.hardware)
@@ -148,7 +148,7 @@ class Engine:
         return nullcontext()
 
     def _parts_on_device(self) -> Iterator[nn.Module]:
-        """Move each block to the device and yield it, so it can be sharded before the next. The root comes last."""
+        """Yield each transformer block and then the root module for sharding, moving each to the device first."""
         blocks = blocks_of(self.root.model)
         if not blocks:
             raise InputError(f"engine={self.job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")

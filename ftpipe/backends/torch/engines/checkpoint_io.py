@@ -1,4 +1,4 @@
-"""Writes and reads a checkpoint's weights and optimizer state. Each rank handles its shards, or relays via rank 0."""
+"""Saves and loads a checkpoint's weights and optimizer state, which may be sharded across ranks."""
 
 import json
 import math

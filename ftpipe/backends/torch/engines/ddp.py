@@ -34,7 +34,8 @@ class GradientBuckets:
         self._missing = list(self._sizes)
 
     def reduce_the_rest(self) -> None:
-        """Start every remaining bucket's all-reduce, so that no rank waits on an unused weight or a failed rank."""
+        """Start the all-reduce of every gradient bucket that the backward pass left incomplete."""
+        # Otherwise an unused weight or a failed backward would leave the other ranks waiting.
         self._missing = [0] * len(self._flat)
         self._start_ready()
         self._missing = []

@@ -51,7 +51,7 @@ class FourBitShards:
                 self._states.append((module, name, {kind: getattr(each, kind)}))
 
     def follow(self, part: nn.Module) -> None:
-        """Reattach the quantization scales to the weights whenever FSDP swaps them. Call this after sharding."""
+        """Make the 4-bit weights of an already sharded module keep their scales each time FSDP gathers them."""
         if self._states:
             self._attach(False)
             part.register_forward_pre_hook(partial(self._attach, True))

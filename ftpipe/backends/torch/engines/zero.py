@@ -33,8 +33,9 @@ _NO_MODULE = -1
 
 
 class _ScaledAdamW(torch.optim.AdamW):
-    """AdamW for DeepSpeed's flat partitions. It scales the gradients by `factor`, or skips the step if that is None."""
+    """AdamW for DeepSpeed that first multiplies the gradients by `factor`."""
 
+    # None makes `step` leave the weights unchanged.
     factor: float | None = None
 
     def step(self, closure: Any = None) -> Any:
@@ -197,7 +198,7 @@ class Zero(Engine):
         return {WEIGHTS: weights, OPTIMIZER: state}
 
     def _partition(self, parameter: Any, kind: str | None) -> ParameterShard:
-        """Return a view of this rank's shard of a weight's fp32 copy, or of its Adam moment if `kind` names one."""
+        """Return this rank's shard of the Adam moment named `kind`, or of the fp32 master weight if `kind` is None."""
         shape = full_shape(parameter)
         if self.job.engine.shards_weights:
             padded = _stage_3_partition(parameter, kind)
@@ -239,7 +240,7 @@ class Zero(Engine):
         self._deepspeed.step()
 
     def _idle_step(self) -> None:
-        """Run a dummy optimizer step, since only a step makes DeepSpeed copy its fp32 partitions into the model."""
+        """Run a dummy optimizer step to make DeepSpeed copy its fp32 master weights into the model."""
         with torch.enable_grad():
             self.run(StepPlan(self.root.execution, [idle_micro_batch()]), None)
         self._step(None)

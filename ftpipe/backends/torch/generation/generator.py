@@ -77,7 +77,7 @@ class Generator:
         return [each.completion for each in answers]
 
     def strategy_for(self, longest: int, has_spans: bool = False) -> tuple[_Strategy, str]:
-        """Return the generation strategy for up to `longest` tokens, and the reason if the fastest was ruled out."""
+        """Return the fastest correct way to generate, and the reason if continuous batching was ruled out."""
         if (case := (window_to_cover(self._model.config, longest), has_spans)) not in self._verdicts:
             self._verdicts[case] = self._first_that_agrees(*case)
         strategy, reason = self._verdicts[case]
@@ -158,7 +158,7 @@ class Generator:
             batch = _next_batch(answers, most, may_pad=strategy.may_pad)
 
     def _run_batch(self, answers: Sequence[AnswerState], advance: Advancing, strategy: _Strategy) -> Tensor:
-        """Run transformers' `generate` until each answer is done or, in constrained decoding, backtracks."""
+        """Decode one batch of prompts with transformers' `generate`."""
         stop, width = self._job.stop_token_ids[0], max(len(each.prompt) for each in answers)
         ids = np.array([[stop] * (width - len(each.prompt)) + list(each.prompt.ids) for each in answers])
         mask = [[0] * (width - len(each.prompt)) + [1] * len(each.prompt) for each in answers]
@@ -167,6 +167,7 @@ class Generator:
         inputs["input_ids"] = torch.tensor(ids, device=self._device)
         # Replaces the model's own sampling settings, which would change the logits.
         self._model.generation_config = GenerationConfig(eos_token_id=stop, pad_token_id=stop)
+        # Runs until each answer is done or, in constrained decoding, backtracks.
         self._model.generate(
             **inputs,
             attention_mask=torch.tensor(mask, device=self._device),
@@ -191,7 +192,7 @@ class Generator:
 
     @contextmanager
     def _configured(self, strategy: _Strategy) -> Iterator[Product | None]:
-        """Configure the model for a generation strategy. Yield a replacement for its output layer's matmul, or None."""
+        """Set up the model for generation inside the context, and yield a faster LM head function or None."""
         root, wanted = self._root, {PACKING: strategy.has_slots, FUSED_LAYERS: strategy.has_inference_layers}
         paths = tuple(path for path in wanted if wanted[path])
         root.configure(replace(root.execution, fast_paths=paths), training=False)
@@ -233,7 +234,7 @@ class _Forcing:
 
 
 def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> list[AnswerState]:
-    """Pick the next batch for transformers' `generate`: unfinished answers of equal token limit, long prompts first."""
+    """Pick up to `most` unfinished prompts that transformers' `generate` can run together, longest first."""
     waiting = sorted((each for each in answers if not each.is_done), key=lambda each: -len(each.prompt))
     if pictured := [each for each in waiting if each.prompt.spans]:
         # Each family has its own way of batching pixels.
@@ -243,9 +244,10 @@ def _next_batch(answers: Sequence[AnswerState], most: int, *, may_pad: bool) -> 
 
 
 class _Probe:
-    """Fixed prompts and answers that test a generation strategy. Their shared prefix exceeds any sliding window."""
+    """Fixed prompts and continuations for checking that optimized generation gives the right logits."""
 
     def __init__(self, tokens: Ids, window: int, stops: Collection[int], span_rows: Sequence[TokenSequence]) -> None:
+        # The shared prefix is longer than any sliding window.
         shared = window + window // 8 + MIN_SHARED_TOKENS
         pool = np.resize([each for each in tokens.tolist() if each not in stops] or [0], shared + 16).tolist()
         self._rows = [Prompt.of(pool[: shared + 9]), Prompt.of(pool[:shared] + pool[-1:-6:-1])]

@@ -85,7 +85,7 @@ def _with_narrow(joined: Product, narrow: Product, x: Tensor) -> Tensor:
 
 
 def _adapter_of(module: Any) -> tuple[Any, Any, Tensor | None]:
-    """Return LoRA's A, its scaled B, and DoRA's per-output factor. All three are None if LoRA adds nothing."""
+    """Return a layer's (LoRA A, scaled LoRA B, DoRA output scale), with None for any that has no effect."""
     if not _is_adapted(module):
         return None, None, None
     down = module.lora_A["default"].weight.float()

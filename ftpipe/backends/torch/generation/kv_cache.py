@@ -1,4 +1,4 @@
-"""The torch side of continuous batching: a KV cache with a slot per sequence, packed prefill, and decoding steps."""
+"""The KV cache, prefill and decoding steps for continuous batching with torch."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class SlotCache:
         self._capacity = self._longest = 0
 
     def cut(self, kept: LayerStates, tokens: Sequence[Ids]) -> list[list[Tensor]]:
-        """Split a packed prefill's KV cache by prompt, stacked across layers. `tokens` has each prompt's indices."""
+        """Split the KV cache of a packed prefill into one per prompt, given each prompt's indices in `tokens`."""
         self._groups = self._groups or self._grouped(kept)
         stacks = [torch.stack([kept[module][which] for module, which in parts]) for _, parts in self._groups]
 
@@ -106,7 +106,8 @@ class SlotCache:
         self.place(target, Prefilled(length, stacks, self.shifts[source]))
 
     def make_room(self, tokens: int) -> None:
-        """Grow each slot's KV cache to hold `tokens`, by doubling, since most answers end long before their limit."""
+        """Grow the KV cache to hold at least `tokens` tokens per sequence."""
+        # By doubling, since most answers end long before their limit.
         if tokens <= self._capacity:
             return
         more = max(min(2 * tokens + _SMALLEST_GROWTH, self._longest), tokens) - self._capacity
@@ -197,7 +198,7 @@ class TorchSlots:
         return logits, prefilled
 
     def _open_cache(self, example: Prefilled) -> None:
-        """Allocate as many KV cache slots as fit in memory, using the prefilled `example` to measure a slot's size."""
+        """Allocate the KV cache for as many sequences as fit in memory, estimating their size from `example`."""
         room = self._free_bytes() * _SHARE_FOR_THE_CACHE // self._cache.bytes_per_slot(example, self._longest)
         self.count = max(min(self.count, int(room)), 1)
         if self._padded_slots(self.count) > max(room, 1):
@@ -208,5 +209,5 @@ class TorchSlots:
         return bucket(-(-length // _STATIC_SPACING) * _STATIC_SPACING) if self._has_static_shapes else length
 
     def _padded_slots(self, count: int) -> int:
-        """Round a number of KV cache slots up to a power of two if the run uses static shapes."""
+        """Round a decoding batch size up to a power of two if the run uses static shapes."""
         return 1 << (count - 1).bit_length() if self._has_static_shapes else count

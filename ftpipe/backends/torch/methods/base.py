@@ -18,7 +18,8 @@ class TorchMethod:
         self.token_rows: list[int] = []
 
     def fill_cache(self, ranks: ProcessGroup) -> None:
-        """Precompute the method's missing files in the folder `job.method_cache`. Only rank 0 needs access to it."""
+        """Precompute and cache any files that the fine-tuning method needs, such as OSFT's SVDs."""
+        # Only rank 0 needs access to the folder, `job.method_cache`.
 
     def prepare(self, part: nn.Module, ranks: ProcessGroup) -> None:
         """Modify a block, or the whole model, after it is moved to its device and before the engine shards it."""

@@ -150,7 +150,8 @@ def _task_type(model: Any) -> str | None:
 
 
 def _magnitudes(layer: Any) -> Tensor:
-    """Return DoRA's initial magnitudes in fp32. With peft's rounded ones, an untrained adapter would change outputs."""
+    """Return DoRA's initial magnitude vector in fp32."""
+    # With peft's rounded magnitudes, an untrained adapter would change the model's outputs.
     weight = dequantize_module_weight(layer.get_base_layer()).float()
     lengths: Tensor = torch.linalg.vector_norm(weight, dim=0 if layer.fan_in_fan_out else 1)
     return lengths
@@ -200,7 +201,7 @@ def _short_stacks(stacks: list[str], parameters: list[str]) -> list[str]:
 
 
 def respell_for_peft(model: Any, path: Path) -> None:
-    """Rename those tensors in a saved adapter file that peft would otherwise silently drop when loading it."""
+    """Rename tensors in a saved adapter file so that peft loads them instead of silently dropping them."""
     with safe_open(path, "pt") as file:
         names, metadata = loadable_names(model, file.keys()), file.metadata()
     if any(new not in (old, None) for old, new in names.items()):

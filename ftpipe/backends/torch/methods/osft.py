@@ -1,4 +1,4 @@
-"""Orthogonal subspace fine-tuning (OSFT): freezes each weight's top singular vectors and trains orthogonal to them."""
+"""Orthogonal subspace fine-tuning (OSFT), which keeps updates orthogonal to each weight's top singular vectors."""
 
 from collections import Counter
 from collections.abc import Callable

@@ -35,7 +35,7 @@ _RULES = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 
 
 def is_delta_net(module: Any) -> bool:
-    """Return whether a module is a Gated DeltaNet layer, by its submodules and by comparing outputs on a sample."""
+    """Return whether a module is a Gated DeltaNet layer whose output the packed implementation reproduces."""
     if {name for name, _ in module.named_children()} - {"act"} not in (_COMMON | _SEPARATE, _COMMON | _INTERLEAVED):
         return False
     weight = module.conv1d.weight
@@ -71,7 +71,7 @@ def delta_net(
 
 
 def _projections(module: Any, inputs: Tensor) -> tuple[Tensor, ...]:
-    """Return the input projections: the convolution's input, the output gate, and the raw beta and decay step."""
+    """Return a Gated DeltaNet layer's input projections: QKV, output gate, raw beta and raw decay step."""
     if hasattr(module, "in_proj_qkv"):
         layers = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a
         return tuple(layer(inputs) for layer in layers)
@@ -114,10 +114,7 @@ def _heads(module: Any, convolved: Tensor, dtype: torch.dtype) -> tuple[Tensor, 
 
 
 class _Seams:
-    """Indices for recomputing the convolution at the start of each prefix-tree node.
-
-    The tokens just before a node in the packed batch may belong to another row.
-    """
+    """Token indices for correcting a causal convolution at the boundaries between packed sequences."""
 
     def __init__(self, layout: PackedLayout, width: int) -> None:
         reach = width - 1
@@ -165,7 +162,7 @@ def convolution_step(inputs: Tensor, weight: Tensor, bias: Tensor | None, histor
 
 @dataclass(frozen=True)
 class _Level:
-    """The nodes at one depth of the prefix tree, which one call of the FLA kernel processes together."""
+    """The token runs at one depth of the shared-prefix tree, which one delta rule kernel call processes."""
 
     tokens: Tensor
     ends: Tensor
@@ -209,7 +206,7 @@ def with_kernel(
     state: Tensor | None,
     layout: PackedLayout,
 ) -> tuple[Tensor, Tensor | None]:
-    """Compute `delta_rule` with the FLA kernel, calling it once for each depth of the prefix tree."""
+    """Compute the gated delta rule for packed sequences with flash-linear-attention's kernel."""
     levels, places = layout.once(_levels)
     inputs, outputs = (query, key, value, log_decay, log_beta.exp().to(value.dtype)), []
     states = None if state is None else state[None]
@@ -240,7 +237,7 @@ def _takes_ends_on_host(kernel: Kernel) -> bool:
 
 
 def _levels(layout: PackedLayout) -> tuple[list[_Level], Tensor]:
-    """Group the prefix tree's nodes by depth. Also return the index that restores their tokens' packed order."""
+    """Group token runs by depth in the shared-prefix tree, and also return the index that restores their order."""
     depths = np.array([len(path) for path in layout.paths])
     levels, order = [], []
     ranks: dict[int | None, int] = {None: 0}

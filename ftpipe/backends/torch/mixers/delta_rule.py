@@ -26,7 +26,7 @@ _CHUNK_ON_CPU, _CHUNK_ON_GPU = 32, 64
 
 @dataclass(frozen=True)
 class ScanStep:
-    """One step of the scan over chunks: all chunks at the same depth, with one batch entry per chunk and head."""
+    """The chunks of tokens that one step of the delta rule's recurrence processes in parallel."""
 
     entries: slice
     # How many entries, counted from the first, pass their state on.
@@ -36,7 +36,7 @@ class ScanStep:
 
 
 class Chunks:
-    """The prefix tree's nodes cut into chunks of `size` tokens, each ordered after the chunk that it continues."""
+    """Splits packed sequences into chunks of `size` tokens, and orders them for the delta rule's recurrence."""
 
     def __init__(self, layout: PackedLayout, heads: int, size: int) -> None:
         self.size = size
@@ -131,14 +131,15 @@ class _Chunked:
         self.scores = (self.query @ self.key.mT).mul_(self.between)
 
     def inverse(self) -> Tensor:
-        """Return the inverse of each chunk's triangular system, which corrects a token's write for earlier writes."""
+        """Invert each chunk's triangular system, which accounts for how earlier tokens change later state updates."""
         overlaps = (self.key @ self.key.mT).mul_(self.between).mul_(self.beta)
         identity = torch.eye(overlaps.shape[-1], device=overlaps.device).expand_as(overlaps)
         inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
         return functional.hardshrink(inverse, _FLOOR)
 
     def scan(self, inverse: Tensor, state: Tensor | None, writes: Tensor) -> Iterator[Tensor | None]:
-        """Run the recurrence, filling `writes`. Yield each step's initial state (None if zero), then the final one."""
+        """Run the recurrence over chunks, yielding the state before each step and then the final state."""
+        # None stands for a zero state. Each token's update to the state is stored in `writes`.
         weights = inverse * self.beta.mT
         if state is not None:
             state = state.float().repeat(self.steps[0].entries.stop // len(state), 1, 1)

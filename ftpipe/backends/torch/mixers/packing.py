@@ -64,16 +64,13 @@ def uses_attention_interface(module: nn.Module) -> bool:
 
 
 def replaceable_attention(model: Any) -> list[nn.Module]:
-    """Return the attention layers that can use packed attention.
-
-    The list is empty if any layer uses sparse attention or a position bias.
-    """
+    """Return the attention layers to use packed attention in, or none if any is sparse or has a position bias."""
     layers = [module for module in decoder_of(model).modules() if uses_attention_interface(module)]
     return [] if any(map(_works_on_pairs, layers)) else layers
 
 
 def token_mixers(model: Any) -> list[nn.Module]:
-    """Return the outermost modules inside blocks that mix tokens and cannot use packed attention."""
+    """Return the layers that mix token positions but cannot use packed attention, such as Mamba layers."""
     blocks, ours, found = set(blocks_of(model)), set(replaceable_attention(model)), []
 
     def search(module: nn.Module) -> None:
@@ -154,7 +151,7 @@ def row_by_row(module: nn.Module, layout: PackedLayout, *args: Any, **kwargs: An
 
 
 def _picked_keys(parts: Any) -> Tensor | None:
-    """Concatenate the rows' sparse-attention key indices, which later layers reuse, padding short ones with -1."""
+    """Concatenate each sequence's sparse-attention key indices, padded with -1, for later layers to reuse."""
     if not all(isinstance(part, Tensor) and part.dim() == 3 and not part.is_floating_point() for part in parts):
         return None
     most = max(part.shape[2] for part in parts)
@@ -177,7 +174,7 @@ def _stacked(index: Tensor, tokens: int, argument: Tensor) -> Tensor:
 
 
 def _packed(parts: Any, stacks: _Stacks) -> Tensor | None:
-    """Repack the padded batches' outputs. Return None for outputs that are not per token, such as a final state."""
+    """Convert the outputs of padded batches back to packed order, or return None if they are not per token."""
     pairs = zip(parts, stacks.tokens, strict=True)
     if not all(isinstance(part, Tensor) and part.shape[:2] == index.shape for part, index in pairs):
         return None
