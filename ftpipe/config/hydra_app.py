@@ -56,12 +56,24 @@ class _Presets(ConfigRepository):
     def load_config(self, config_path: str) -> ConfigResult | None:
         found = super().load_config(config_path)
         if found and found.provider == "main" and isinstance(found.config, DictConfig):
+            self._refuse_hidden_preset(config_path, found)
             group = config_path.partition("/")[0]
             for name, value in found.config.items_ex(resolve=False):
                 key = f"{group}.{name!s}"
                 if key in SETTINGS and key not in SELECTORS and value == SETTINGS[key].default:
                     del found.config[name]
         return found
+
+    def _refuse_hidden_preset(self, config_path: str, bundled: ConfigResult) -> None:
+        """Refuse a user's preset that has a bundled preset's name, since Hydra would silently load the bundled one."""
+        group = config_path.rpartition("/")[0]
+        for source in self.get_sources():
+            is_users = group and source.provider == "command-line" and source.is_config(config_path)
+            if is_users and source.load_config(config_path).config != bundled.config:
+                raise InputError(
+                    f"{source.path}/{config_path.removesuffix('.yaml')}.yaml has no effect, since one of ftpipe's own "
+                    f"presets has that name. Rename it, such as to mine.yaml, and pick it with {group}=mine."
+                )
 
 
 class HydraApp:

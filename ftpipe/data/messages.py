@@ -47,7 +47,7 @@ Part = TextPart | ImagePart | ReasoningPart | ToolCall
 
 @dataclass(frozen=True)
 class Message:
-    """One message of a conversation. Build it with `Message.of`, so that equal content gives equal parts."""
+    """A chat message: a role with text, images, reasoning and tool calls. Build it with `Message.of`."""
 
     # system, user, assistant or tool.
     role: str

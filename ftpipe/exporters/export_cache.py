@@ -16,7 +16,7 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.package_versions import version_of
 from ftpipe.pipeline.progress import Reporter, size
 
-VERSION = 5
+VERSION = 6
 
 
 class Rejected(FtpipeError):

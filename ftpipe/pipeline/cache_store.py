@@ -51,12 +51,17 @@ class Task:
 
     def why_new(self, earlier: Iterable[dict[str, Any]]) -> str:
         """Explain a cache miss by naming what changed since the most similar cached computation."""
-        changes = min((self._changes_since(record) for record in earlier), key=len, default=None)
+        records = list(earlier)
+        # Another version's keys are made differently, so comparing with them would name changes that are none.
+        comparable = [record for record in records if record.get("version") == self.version]
+        if records and not comparable:
+            return "ftpipe's version changed"
+        changes = min(map(self._changes_since, comparable), key=len, default=None)
         # With many changes, the earlier task was other work, and naming them would explain nothing.
         return f"{', '.join(changes)} changed" if changes and len(changes) <= 3 else "not in the cache"
 
     def _changes_since(self, earlier: dict[str, Any]) -> list[str]:
-        changes = [] if earlier.get("version") == self.version else ["ftpipe's version"]
+        changes = []
         for part in ("spec", "inputs"):
             old, new = earlier.get(part, {}), self.record[part]
             changes += [name for name in {**new, **old} if old.get(name) != new.get(name)]

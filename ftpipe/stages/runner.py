@@ -175,9 +175,10 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
 def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
     """Run the stages that write to the run folder, after recording the data stages' results there."""
     context = state.context
+    status = _status_on_success(context, folder)
     claim_folder(context, folder, _trials_command(context, folder.path) if state.options.is_trial else context.command)
     monitor = state.monitor = Monitor(context, folder, state.options.on_step)
-    with closing(monitor), _recording_status(folder, context.reporter, started):
+    with closing(monitor), _recording_status(folder, context.reporter, started, status):
         if "tokenize" in state.entries:
             record_rows(context, monitor, state.bounded, state.tokenized)
         record_stages(folder, state.entries)
@@ -187,8 +188,17 @@ def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
                 record_stages(folder, state.entries)
 
 
+def _status_on_success(context: Context, folder: RunWriter) -> Status:
+    """Return "done", unless `until` ends the command before a training that the folder holds unfinished."""
+    record = folder.record
+    if context.config.trains or "planned_steps" not in record or "training" in record:
+        return "done"
+    # A killed run had no chance to record its end.
+    return "interrupted" if record["status"] == "running" else record["status"]
+
+
 @contextmanager
-def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> Iterator[None]:
+def _recording_status(folder: RunWriter, reporter: Reporter, started: float, on_success: Status) -> Iterator[None]:
     """Set run.json's status according to how the `with` block ends. Pausing a sweep's trial is no error."""
     try:
         yield
@@ -203,7 +213,7 @@ def _recording_status(folder: RunWriter, reporter: Reporter, started: float) -> 
             folder.update(status=status, error=first_line(error))
         raise
     else:
-        folder.update(status="done", seconds=round(time.perf_counter() - started, 3))
+        folder.update(status=on_success, seconds=round(time.perf_counter() - started, 3))
 
 
 def _trials_command(context: Context, folder: Path) -> str:

@@ -50,7 +50,7 @@ def test_experts_get_pefts_gradients_on_both_paths_and_routers_get_none(tmp_path
 )
 def test_active_experts_share_the_rank_and_keep_the_scale(tmp_path, method, rank, scale):
     experts = load(family_model(tmp_path, "qwen3_moe"), method).model.model.layers[0].mlp.experts
-    for wrapper in (experts, moe_layers.base_layer):
+    for wrapper in (experts, experts.base_layer):
         assert (wrapper.r["default"], wrapper.scaling["default"]) == (rank, pytest.approx(scale))
 
 

@@ -35,6 +35,16 @@ def test_a_copy_of_a_group_file_is_a_preset_that_means_the_same(config, write, p
     assert config(f"{group}=mine", config_dir="own") == config(f"{group}={path.stem}")
 
 
+@pytest.mark.parametrize("picks", [[], ["method=lora"]], ids=["by default", "by name"])
+def test_an_edited_preset_under_a_bundled_name_is_refused(config, refusal, write, picks):
+    text = (CONF / "method" / "lora.yaml").read_text(encoding="utf-8")
+    write("own/method/lora.yaml", text)
+    assert config(*picks, config_dir="own") == config(*picks)
+    write("own/method/lora.yaml", text.replace("rank: 16", "rank: 2"))
+    message = refusal(*picks, config_dir="own")
+    assert "own/method/lora.yaml has no effect" in message and "method=mine" in message
+
+
 def test_a_shown_default_does_not_count_as_set(composed, write):
     recipe = write("r.yaml", "method: {rank: 4, alpha: 8}\ndevice: {precision: fp16}")
     found = composed(f"+recipe={recipe}", "method=dora", "device=mlx")

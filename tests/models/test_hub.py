@@ -13,7 +13,7 @@ import json, pathlib, sys
 from ftpipe import InputError
 from ftpipe.models.files import find_model
 from ftpipe.models.settings import ModelSettings
-from ftpipe.pipeline.store import Store
+from ftpipe.pipeline.cache_store import Store
 from tests.support import Recorder
 
 cache, settings, weights = json.loads(sys.argv[1])

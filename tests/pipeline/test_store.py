@@ -14,7 +14,7 @@ TASK = Task("train", 1, {"train.lr": 0.1}, {"the data": "abc"})
 # Builds TASK in another process, and stays in the build until a line arrives.
 BUILDER = f"""
 import pathlib, sys
-from ftpipe.pipeline.store import Store, Task
+from ftpipe.pipeline.cache_store import Store, Task
 from tests.support import Recorder
 
 def build(work):
@@ -62,6 +62,7 @@ def test_work_is_done_once_and_reads_the_same_either_way(store):
         (Task("train", 1, {"train.lr": 0.2}, TASK.inputs), "train.lr changed"),
         (Task("train", 1, TASK.spec, {"the data": "abd"}), "the data changed"),
         (Task("train", 2, TASK.spec, TASK.inputs), "ftpipe's version changed"),
+        (Task("train", 2, TASK.spec, {"the weights": "keyed another way"}), "ftpipe's version changed"),
         (Task("train", 1, {"train.lr": 5, "a": 1, "b": 1}, {"the data": "other"}), "not in the cache"),
     ],
 )

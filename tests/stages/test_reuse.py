@@ -7,6 +7,7 @@ import pytest
 import yaml
 from safetensors.torch import load_file, save_file
 
+import ftpipe
 from ftpipe import InputError
 from ftpipe.backends.torch.backend import TorchBackend
 from tests.support import STAGES, chat_rows, tiny_model, write_rows
@@ -76,6 +77,17 @@ def test_until_stops_and_the_same_folder_goes_on(pipeline):
     assert (pipeline.folder / "out" / "adapter").exists()
     with pytest.raises(InputError, match="holds another training run"):
         pipeline.run("output=out", "train.lr=1e-3")
+
+
+def test_until_does_not_call_an_unfinished_training_done(pipeline):
+    def stop(line):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ftpipe.run(pipeline.overrides("output=out"), on_step=stop)
+    assert pipeline.run("output=out", "until=tokenize").record["status"] == "interrupted"
+    assert pipeline.run("output=out", "until=train").record["status"] == "done"
+    assert pipeline.run("output=out", "until=tokenize").record["status"] == "done"
 
 
 @pytest.mark.shows("cache")

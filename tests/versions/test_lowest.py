@@ -92,7 +92,9 @@ def test_it_trains_and_exports_as_the_pinned_libraries_do(lowest, pipeline, work
     for each in ("pairs", "moe", "vision", "pictures", "rows.jsonl"):
         (workspace / each).symlink_to(pipeline.folder / each)
     pinned = pipeline.run(*COMMON, *settings, "train.show_answers=0", "device.fast_paths=false", "until=train")
-    assert run.record["train_key"] == pinned.record["train_key"]
+    # Keys hold the tokenizing libraries' versions. What makes it the same run does not.
+    for part in ("settings", "inputs", "tokens"):
+        assert run.record["identity"][part] == pinned.record["identity"][part] != {}
     assert run.losses == pytest.approx(pinned.losses, abs=tolerance)
     assert run.record["eval_loss"] == pytest.approx(pinned.record["eval_loss"], abs=tolerance)
 

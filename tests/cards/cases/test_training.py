@@ -23,7 +23,7 @@ SETTINGS_OF = {"fp32": [], "bf16": [], "fp16": ["train.loss_scale=128"]}
 ON_ONE_VISIBLE_GPU = """
 import pathlib, sys
 from ftpipe.backends.torch.process_group import ProcessGroup
-from ftpipe.models.hub_kernels import without_hub_kernels
+from ftpipe.models.library_setup import without_hub_kernels
 with without_hub_kernels():
     from tests.backends.loaded import load
     ranks = ProcessGroup()

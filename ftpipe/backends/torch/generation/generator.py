@@ -1,4 +1,4 @@
-"""Generation on one rank, by the fastest strategy whose logits match the unoptimized model's on test prompts."""
+"""Generates text on one rank, with continuous batching where that matches the plain model, else in batches."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
