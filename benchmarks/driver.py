@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend

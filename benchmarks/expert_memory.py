@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.measuring import own_peak_mb, run_worker
 from benchmarks.random_models import random_model
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import Device

@@ -17,7 +17,7 @@ from benchmarks.measuring import GSM8K, chat_row, read_gsm8k, write_rows
 from benchmarks.training import MODEL
 from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.data.sequences import Prompt
-from ftpipe.training.sampling import Sampling
+from ftpipe.training.generation_options import Sampling
 
 Prompts = list[list[int]]
 _SAMPLES = 8

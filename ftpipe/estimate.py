@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ftpipe.backends.compatibility import FRAMEWORKS, check_supported, check_torch
-from ftpipe.backends.job import Setup
+from ftpipe.backends.model_job import Setup
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import TokenSequence

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.compatibility import FRAMEWORKS
-from ftpipe.backends.job import Job, Setup
+from ftpipe.backends.model_job import Job, Setup
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.token_budget import ModelShape
 from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Any, Generic, NamedTuple
 
 from ftpipe.backends.compatibility import check_base
-from ftpipe.backends.job import Setup
+from ftpipe.backends.model_job import Setup
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS, ModelShape
 from ftpipe.data.eval_questions import Question
 from ftpipe.data.prompt_format import PromptFormat
@@ -35,6 +35,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
 from ftpipe.training.evaluation import token_predictions
+from ftpipe.training.generation_options import Completion
 from ftpipe.training.objective import ExampleSet, Objective, SomeNeed, need_of
 from ftpipe.training.objective_needs import (
     Graded,
@@ -46,7 +47,6 @@ from ftpipe.training.objective_needs import (
     Sampler,
     Teacher,
 )
-from ftpipe.training.sampling import Completion
 from ftpipe.training.schedule import MappedRows, TokenRows
 
 _ROWS_TRIED, _ROWS_MEASURED = 100, 1000

@@ -13,9 +13,9 @@ from ftpipe.pipeline.setting_declarations import spec_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.training.evaluation import token_predictions
+from ftpipe.training.generation_options import Completion, Sampling
 from ftpipe.training.objective import ExampleSet
 from ftpipe.training.objective_needs import Graded, Predictions
-from ftpipe.training.sampling import Completion, Sampling
 from ftpipe.training.schedule import TokenRows
 
 SomeHandler = TypeVar("SomeHandler", bound=Handler[Any])

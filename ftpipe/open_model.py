@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from ftpipe.config.compose import compose_for_inference
 from ftpipe.config.overrides import key_of, literal
-from ftpipe.config.recipes import saved_layer
+from ftpipe.config.recipe_layers import saved_layer
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import worker_group
 from ftpipe.exporters.format import notes_on, with_implied

@@ -2,9 +2,9 @@
 
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.objectives.sft import Sft
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example
-from ftpipe.training.sampling import Sampling
 
 
 def examples_of(sequences):

@@ -15,9 +15,9 @@ import numpy as np
 
 from ftpipe.data.sequences import Prompt, common_prefix
 from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.training.generation_options import Advance, Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.objective import Array, ToArray
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS
-from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling
 
 # All slots are as long as the longest, so prompts run with others of up to twice their length. Up to here, all do.
 _SHORT_PROMPT = 511

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ftpipe.backends.job import Setup, may_offload_activations
+from ftpipe.backends.model_job import Setup, may_offload_activations
 from ftpipe.models.experts import active_experts
 from ftpipe.training.step_plan import CHUNKED_LOSS, FUSED_LAYERS, ExecutionOptions
 

@@ -17,7 +17,7 @@ from ftpipe.open_model import OpenRun, open_run
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.reports.console import printable
-from ftpipe.training.sampling import Advance, Sampling
+from ftpipe.training.generation_options import Advance, Sampling
 
 _READS = ("data.max_pixels", "data.fetch_images")
 

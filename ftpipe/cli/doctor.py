@@ -18,7 +18,7 @@ import numpy as np
 from ftpipe.backends.compatibility import FRAMEWORKS
 from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.commands.run import run_once
-from ftpipe.exporters.checks import PASSED
+from ftpipe.exporters.logit_check import PASSED
 from ftpipe.hardware.devices import ACCELERATORS, DEVICES, FALLBACK, DeviceInfo
 from ftpipe.hardware.selection import fastest_precision
 from ftpipe.hardware.settings import DeviceSettings

@@ -13,8 +13,8 @@ from ftpipe.commands.run import run_composed
 from ftpipe.config.compose import Composed, MissingValues, compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layer_merge import Layer
+from ftpipe.config.recipe_layers import saved_layer
 from ftpipe.config.recipe_safety import as_typed
-from ftpipe.config.recipes import saved_layer
 from ftpipe.open_model import check_overrides, open_run
 from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError, first_line

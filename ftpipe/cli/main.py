@@ -18,7 +18,7 @@ from ftpipe.commands.run import make_display, resolve_chain, run_composed
 from ftpipe.config.compose import compose, for_hydra
 from ftpipe.config.hydra_app import HydraApp, add_config_flags
 from ftpipe.config.overrides import parse_overrides
-from ftpipe.config.recipe_files import recipe_names
+from ftpipe.config.recipe_lookup import recipe_names
 from ftpipe.config.schema import GROUPS, LINKS
 from ftpipe.config.sweep_plan import first_trial, holds_a_sweep
 from ftpipe.distributed.external_launch import dismiss, external_ranks, follow, is_follower

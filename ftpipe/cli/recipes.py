@@ -5,7 +5,7 @@ import json
 from ftpipe.cli.arguments import subcommand_parser
 from ftpipe.config import RECIPES
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.recipe_files import describe_recipe, find_recipe, recipe_names
+from ftpipe.config.recipe_lookup import describe_recipe, find_recipe, recipe_names
 from ftpipe.config.schema import recipe_schema
 from ftpipe.reports.console import Display, printable
 

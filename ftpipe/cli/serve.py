@@ -8,9 +8,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ftpipe.cli.arguments import positive, run_parser
-from ftpipe.exporters.checks import FAILED
 from ftpipe.exporters.format import format_named
-from ftpipe.exporters.servers import SERVERS, Served
+from ftpipe.exporters.inference_servers import SERVERS, Served
+from ftpipe.exporters.logit_check import FAILED
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.subprocesses import LOOPBACK, Server, last_lines, serving
 from ftpipe.open_model import OpenRun, open_run

@@ -24,7 +24,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.stages.evaluation import typed_labels
-from ftpipe.training.sampling import Sampling
+from ftpipe.training.generation_options import Sampling
 
 Row = TypeVar("Row")
 DEFAULT_LIMIT = 512

@@ -27,7 +27,7 @@ from ftpipe.runs.run import Run, RunRecord
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep
-from ftpipe.training.metrics import standing_of
+from ftpipe.training.objective_metrics import standing_of
 from ftpipe.training.signals import scheduler_signals
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")

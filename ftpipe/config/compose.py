@@ -15,8 +15,7 @@ from ftpipe.config import schema
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.layer_merge import Layer, MergedLayers
 from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides
-from ftpipe.config.recipe_safety import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
-from ftpipe.config.recipes import (
+from ftpipe.config.recipe_layers import (
     EarlierRecipe,
     earlier_overrides,
     fill_layer,
@@ -29,6 +28,7 @@ from ftpipe.config.recipes import (
     swept_keys,
     var_layers,
 )
+from ftpipe.config.recipe_safety import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
 from ftpipe.config.schema import GROUPS, LINKS, MAPPINGS, SECTIONS, SETTINGS
 from ftpipe.config.validate import validated, validated_for_inference
 from ftpipe.models.settings import HUB_MODEL

@@ -29,8 +29,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import CONF
 from ftpipe.config.overrides import requoted
-from ftpipe.config.recipe_files import recipe_folders, recipe_names
-from ftpipe.config.recipes import Recipes
+from ftpipe.config.recipe_layers import Recipes
+from ftpipe.config.recipe_lookup import recipe_folders, recipe_names
 from ftpipe.config.schema import SETTINGS
 from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError

@@ -17,7 +17,7 @@ from ftpipe.config.compose import Composed, compose, for_hydra, merge, recipes_i
 from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.layer_merge import Layer
 from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides, quoted
-from ftpipe.config.recipes import open_sweep, swept_keys
+from ftpipe.config.recipe_layers import open_sweep, swept_keys
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import choose_device, usable_cores
 from ftpipe.hardware.settings import ONE_TRIAL_AT_A_TIME

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.backends.compatibility import check_torch
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.distributed.external_launch import ExternalWorkers, external_ranks
 from ftpipe.distributed.launcher import LaunchedWorkers
 from ftpipe.distributed.rpc import TEACHER, Call, Callback, ExitStatus, Scattered, WorkerGroup

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.distributed.rpc import (
     NODE,

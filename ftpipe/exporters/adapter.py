@@ -5,8 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, NotRun, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
+from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, NotRun, Reference
 from ftpipe.exporters.transformers_4_compat import write_served_tokenizer
 from ftpipe.pipeline.atomic_files import clone, files_under, read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError, first_line

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ftpipe.exporters.checks import FAILED, Check, Reference, is_final
 from ftpipe.exporters.format import ExportInputs, format_named
+from ftpipe.exporters.logit_check import FAILED, Check, Reference, is_final
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.cache_store import Entry, Task, Work

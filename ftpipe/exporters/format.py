@@ -14,7 +14,7 @@ from typing import Any, TypedDict
 from ftpipe.data.chat.exported_template import served_template
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokenizer import load_saved_tokenizer
-from ftpipe.exporters.checks import Check, Reference
+from ftpipe.exporters.logit_check import Check, Reference
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles

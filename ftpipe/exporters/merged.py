@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.checks import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
+from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.transformers_4_compat import portable_config, write_served_tokenizer
 from ftpipe.models.files import weight_files

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from ftpipe.config.recipe_files import DEEPEST, MAX_BYTES, is_too_deep
+from ftpipe.config.recipe_lookup import DEEPEST, MAX_BYTES, is_too_deep
 from ftpipe.config.schema import GROUPS, SETTINGS, alternatives, checked
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.setting_declarations import shown

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.torch.device_trace import Tracer
+from ftpipe.backends.torch.activation_recorder import Tracer
 from ftpipe.backends.torch.forward_overrides import blocks_of
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.layers import decoder_of, is_linear, logits_at

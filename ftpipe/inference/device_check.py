@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.data.probe_rows import LONGEST_PROBE
 from ftpipe.hardware.memory import free_main_memory, release_memory
 from ftpipe.models.files import ModelFiles

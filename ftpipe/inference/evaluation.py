@@ -19,10 +19,10 @@ from ftpipe.pipeline.progress import figure
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.training.evaluation import held_out_metrics, metrics_from
-from ftpipe.training.metrics import Metrics, mean_of
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import ExampleSet, LossForm
+from ftpipe.training.objective_metrics import Metrics, mean_of
 from ftpipe.training.objective_needs import Policy
-from ftpipe.training.sampling import Sampling
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,9 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.progress import Progress, count
 from ftpipe.training.backend import Backend, OomRetry, OutOfMemory
 from ftpipe.training.evaluation import OnRows, sequence_log_probs, token_predictions
+from ftpipe.training.generation_options import Advance, Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.objective import Example
 from ftpipe.training.objective_needs import Predictions
-from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.schedule import TokenRows
 
 # A named tuple of arrays, which all have the same length.

@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from ftpipe.backends.compatibility import FRAMEWORKS
-from ftpipe.backends.job import Job, may_offload_activations
+from ftpipe.backends.model_job import Job, may_offload_activations
 from ftpipe.backends.self_check import SELF_CHECK_VERSION, is_cacheable
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.data.prompt_format import PromptFormat

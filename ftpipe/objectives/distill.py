@@ -15,7 +15,7 @@ from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.metrics import Metric, Metrics, MetricSet
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import (
     CANDIDATES,
     Array,
@@ -27,8 +27,8 @@ from ftpipe.training.objective import (
     labelled_tokens,
     with_defaults,
 )
+from ftpipe.training.objective_metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, OnlineTeacher, Policy, Predictions, Sampler, Teacher
-from ftpipe.training.sampling import Sampling
 from ftpipe.training.schedule import TokenRows
 
 # In fp32, a probability mass outside the top k that is smaller than this is only rounding.

@@ -7,8 +7,8 @@ import numpy as np
 
 from ftpipe.data.rows.row_types import PAIR
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective import Array, LearningRates, LossBatch, LossForm, Objective, with_defaults
+from ftpipe.training.objective_metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, ReferenceLogProbs
 
 BETA, SIMPO_BETA = 0.1, 2.0

@@ -15,7 +15,7 @@ from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.pipeline.progress import shortened
 from ftpipe.pipeline.setting_declarations import build_from
 from ftpipe.scorers.rewards import without_folders
-from ftpipe.training.metrics import REWARD, Metric, MetricSet, mean_of, reward_metrics
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import (
     Array,
     Example,
@@ -26,8 +26,8 @@ from ftpipe.training.objective import (
     StepExamples,
     with_defaults,
 )
+from ftpipe.training.objective_metrics import REWARD, Metric, MetricSet, mean_of, reward_metrics
 from ftpipe.training.objective_needs import Graded, Need, Policy, ReferenceWeights, Rewards, Sampler
-from ftpipe.training.sampling import Sampling
 from ftpipe.training.schedule import TokenRows
 
 MAX_NEW_TOKENS, TEMPERATURE = 256, 1.0

@@ -10,7 +10,6 @@ from ftpipe.data.rows.row_types import LABELLED
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
-from ftpipe.training.metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective import (
     Array,
     Example,
@@ -21,6 +20,7 @@ from ftpipe.training.objective import (
     StepExamples,
     with_defaults,
 )
+from ftpipe.training.objective_metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, Policy, ReferenceLogProbs
 from ftpipe.training.schedule import MappedRows, TokenRows
 

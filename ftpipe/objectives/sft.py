@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ftpipe.training.metrics import MetricSet
 from ftpipe.training.objective import Array, Example, LossBatch, LossForm, Objective, labelled_tokens
+from ftpipe.training.objective_metrics import MetricSet
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.progress import count, duration, size
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import REPORT
-from ftpipe.training.metrics import LOSS, REWARD_PREFIX, Metric
 from ftpipe.training.objective import sequence_names
+from ftpipe.training.objective_metrics import LOSS, REWARD_PREFIX, Metric
 
 Point = tuple[int, float]
 COLORS = ("#2f6fde", "#e8710a", "#12a071", "#b04fd6", "#d93a5b", "#0aa2c0", "#a08a12", "#7a8699")

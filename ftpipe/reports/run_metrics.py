@@ -9,8 +9,8 @@ from typing import Any
 
 from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
 from ftpipe.runs.run import METRICS, Run
-from ftpipe.training.metrics import Metric, standing_of
 from ftpipe.training.objective import Objective
+from ftpipe.training.objective_metrics import Metric, standing_of
 
 Line = dict[str, Any]
 

@@ -15,8 +15,8 @@ from ftpipe.pipeline.progress import count, duration, figure
 from ftpipe.runs.reproduction_check import verdict
 from ftpipe.runs.run import REPORT
 from ftpipe.runs.settings import Config
-from ftpipe.training.metrics import REWARD_PREFIX
 from ftpipe.training.objective import Objective
+from ftpipe.training.objective_metrics import REWARD_PREFIX
 
 Result = dict[str, Any]
 _SIDES = "base", "tuned"

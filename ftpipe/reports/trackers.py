@@ -30,7 +30,7 @@ from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.progress import Reporter, duration
 from ftpipe.reports.run_metrics import Line, RunMetrics, parse_metrics
 from ftpipe.runs.run import METRICS
-from ftpipe.training.metrics import REWARD_PREFIX
+from ftpipe.training.objective_metrics import REWARD_PREFIX
 
 Figures = dict[str, float]
 Steps = list[tuple[int, Figures]]

@@ -16,7 +16,7 @@ from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.shared_recipe import recipe_of_run
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, digests_as_saved, read_state
-from ftpipe.training.metrics import best_step, has_stalled
+from ftpipe.training.objective_metrics import best_step, has_stalled
 from ftpipe.training.schedule import Batches, learning_rate
 from ftpipe.training.settings import TrainSettings
 

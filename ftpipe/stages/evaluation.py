@@ -27,8 +27,8 @@ from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.evaluation import fair_limit, sample_prompts
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import sampling_limit
-from ftpipe.training.sampling import Sampling
 
 VERSION = 2
 _FILE = "questions.jsonl"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.exporters.checks import Check, Reference, describe, is_final
 from ftpipe.exporters.export_cache import CachedExports, Rejected
 from ftpipe.exporters.format import ExportInputs, format_named, with_implied
+from ftpipe.exporters.logit_check import Check, Reference, describe, is_final
 from ftpipe.exporters.settings import default_format
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec

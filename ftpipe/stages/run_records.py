@@ -22,7 +22,7 @@ from ftpipe.stages.run_identity import identity_of, keep_current_figures, train_
 from ftpipe.stages.tokenize import Tokenized, recorded_tokens, rows_key
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.loop import summarize, totals_of
-from ftpipe.training.metrics import best_step
+from ftpipe.training.objective_metrics import best_step
 
 
 def claim_folder(context: Context, folder: RunWriter, command: str) -> None:

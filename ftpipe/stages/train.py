@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.backends.job import may_offload_activations
+from ftpipe.backends.model_job import may_offload_activations
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.cache_store import CacheState, Entry, Work
@@ -21,8 +21,8 @@ from ftpipe.stages.run_identity import folder_for, keep_current_figures, train_t
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop
-from ftpipe.training.metrics import best_step
 from ftpipe.training.objective import ExampleSet
+from ftpipe.training.objective_metrics import best_step
 from ftpipe.training.schedule import Batches, LossScale, TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
 

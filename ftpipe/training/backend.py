@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.progress import Reporter
+from ftpipe.training.generation_options import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, Objective, SequenceLogProbs
 from ftpipe.training.objective_needs import Predictions
 from ftpipe.training.prefix_tree import Ids
-from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.step_plan import ExecutionOptions, OnProgress, StepPlan
 
 Floats = NDArray[np.float32]

@@ -11,7 +11,7 @@ from ftpipe.data.rows.row_types import PAIR, PROMPT
 from ftpipe.data.sequences import Prompt, Row, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.training.backend import EvalResult, OomRetry
-from ftpipe.training.metrics import Metrics, reward_metrics
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import (
     Example,
     ExampleSet,
@@ -22,8 +22,8 @@ from ftpipe.training.objective import (
     need_of,
     sampling_limit,
 )
+from ftpipe.training.objective_metrics import Metrics, reward_metrics
 from ftpipe.training.objective_needs import Policy, Predictions, Rewards
-from ftpipe.training.sampling import Sampling
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 Result = TypeVar("Result")

@@ -15,9 +15,9 @@ from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.backend import MultiRankBackend, OomRetry
 from ftpipe.training.checkpoints import Checkpoints, SaveClock, TrainingState
 from ftpipe.training.evaluation import step_metrics
-from ftpipe.training.metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, ExampleSet, StepExamples
+from ftpipe.training.objective_metrics import best_step, has_stalled, is_evaluated
 from ftpipe.training.objective_needs import Policy
 from ftpipe.training.schedule import Batches, LossScale, learning_rate, overflow_advice
 from ftpipe.training.settings import TrainSettings

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ftpipe.data.rows.row_types import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
-from ftpipe.training.metrics import Metrics, MetricSet
+from ftpipe.training.objective_metrics import Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, Policy, Sampler
 from ftpipe.training.schedule import TokenRows
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ftpipe.data.sequences import TokenSequence
-from ftpipe.training.sampling import Completion, Sampling
+from ftpipe.training.generation_options import Completion, Sampling
 
 
 @dataclass(frozen=True)

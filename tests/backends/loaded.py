@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.hardware.selection import Device

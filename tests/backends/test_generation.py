@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ftpipe.backends.decoding import AnswerState, ConstrainedDecoder, TokenSampler
 from ftpipe.backends.torch.packed_layout import DecodeLayout
 from ftpipe.data.sequences import Prompt
-from ftpipe.training.sampling import Sampling, shares_of
+from ftpipe.training.generation_options import Sampling, shares_of
 from tests.backends.loaded import ARCHITECTURES, load
 from tests.families import FAMILIES, family_model
 from tests.generating import CHOICES, assert_likeliest, assert_plain, prompts

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.job import Setup
+from ftpipe.backends.model_job import Setup
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch.devices.cpu import CpuDevice
 from ftpipe.hardware.selection import Device

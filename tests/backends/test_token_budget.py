@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from ftpipe.backends.job import Setup
+from ftpipe.backends.model_job import Setup
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings

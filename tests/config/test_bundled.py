@@ -13,7 +13,7 @@ from jsonschema import Draft7Validator
 from safetensors.numpy import load_file
 from transformers import AutoConfig
 
-from ftpipe.backends.job import Setup
+from ftpipe.backends.model_job import Setup
 from ftpipe.cli.main import main
 from ftpipe.config import CONF, RECIPES
 from ftpipe.config.schema import recipe_schema

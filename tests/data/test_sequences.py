@@ -2,7 +2,7 @@ import pickle
 
 from ftpipe.data.sequences import ImageSpan, Prompt, common_prefix
 from ftpipe.pipeline.digests import digest_of
-from ftpipe.training.sampling import shares_of
+from ftpipe.training.generation_options import shares_of
 
 IDS = (1, 2, 9, 9, 9, 3, 4, 9, 9, 5)
 

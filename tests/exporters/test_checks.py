@@ -18,8 +18,8 @@ from ftpipe import FtpipeError
 from ftpipe.cli.main import main
 from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.exporters.adapter import AdapterFormat, adapter_logits
-from ftpipe.exporters.checks import Reference, attempted, compared, divergence
 from ftpipe.exporters.format import format_named
+from ftpipe.exporters.logit_check import Reference, attempted, compared, divergence
 from ftpipe.exporters.merged import MergedFormat, merged_logits
 from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.weights.base_weights import BaseWeights

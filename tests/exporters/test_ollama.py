@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ftpipe import FtpipeError, InputError
-from ftpipe.exporters.checks import NotRun
 from ftpipe.exporters.gguf.export import GgufFormat
+from ftpipe.exporters.logit_check import NotRun
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import assistant, system, trl_template, user

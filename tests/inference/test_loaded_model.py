@@ -15,7 +15,7 @@ from ftpipe.inference.loader import ModelSpec
 from ftpipe.models.files import find_model
 from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.cache_store import Store
-from ftpipe.training.sampling import Sampling
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.step_plan import FAST_PATHS
 from tests.support import Recorder
 

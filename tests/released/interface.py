@@ -8,7 +8,7 @@ from unittest import mock
 import ftpipe
 from ftpipe.cli import main as cli
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.recipe_files import recipe_folders, recipe_names
+from ftpipe.config.recipe_lookup import recipe_folders, recipe_names
 from ftpipe.config.schema import GROUPS, SETTINGS, alternatives
 
 

@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 import ftpipe
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.recipes import saved_layer
+from ftpipe.config.recipe_layers import saved_layer
 from ftpipe.pipeline.cache_store import FORMAT as STORE_FORMAT
 from ftpipe.pipeline.setting_declarations import setting, settings_of, spec_of
 from ftpipe.runs import migrations

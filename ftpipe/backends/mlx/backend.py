@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from ftpipe.backends.decoding import answers_for, complete, decoding_step
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx import device, forward_backward
 from ftpipe.backends.mlx.device import DTYPES, Arrays
 from ftpipe.backends.mlx.generation import MlxSlots
@@ -20,14 +19,15 @@ from ftpipe.backends.mlx.loading import Model
 from ftpipe.backends.mlx.methods import described_quantization
 from ftpipe.backends.mlx.optimizer import Optimizer, gradient_norm
 from ftpipe.backends.mlx.self_check import check_chunked_loss, shifted_positions, trace_slice
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.self_check import NO_MEMORY
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import Spans
 from ftpipe.pipeline.errors import InputError
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
+from ftpipe.training.generation_options import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.objective import SequenceLogProbs
 from ftpipe.training.objective_needs import Predictions
-from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.step_plan import CHUNKED_LOSS, ExecutionOptions, OnProgress, StepPlan
 
 Result = TypeVar("Result")

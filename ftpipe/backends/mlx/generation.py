@@ -9,7 +9,7 @@ from ftpipe.backends.mlx import device
 from ftpipe.backends.mlx.architectures import model_code
 from ftpipe.backends.mlx.loading import Model
 from ftpipe.data.sequences import Prompt
-from ftpipe.training.sampling import Prompts
+from ftpipe.training.generation_options import Prompts
 
 _PROMPT_TOKENS_AT_ONCE, _SMALLEST_GROWTH = 512, 64
 _SHARE_FOR_THE_CACHE = 0.4

@@ -11,9 +11,9 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.architectures import model_code
 from ftpipe.backends.mlx.device import Arrays
+from ftpipe.backends.model_job import Job
 from ftpipe.pipeline.seeded_shuffle import seed_from
 
 

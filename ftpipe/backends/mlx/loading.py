@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import mlx.core as mx
 from mlx import nn
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.architectures import Architecture, fixed_up_to, make_rope, model_code, rope_parameters
 from ftpipe.backends.mlx.device import DTYPES, Arrays, load_arrays, number
 from ftpipe.backends.mlx.layers import Block, Linear, Parameters, RunMode, TokenTable, Vocabulary, trainable_dtype
+from ftpipe.backends.model_job import Job
 from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.errors import InputError, first_line
 

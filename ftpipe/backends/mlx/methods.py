@@ -6,10 +6,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import save_arrays, to_host
 from ftpipe.backends.mlx.layers import Linear, Lora, TokenTable, trainable_dtype
 from ftpipe.backends.mlx.loading import HEAD, Model
+from ftpipe.backends.model_job import Job
 from ftpipe.methods.lora import ReadRows, down_matrix, shortest_names, token_rows
 from ftpipe.methods.targets import refuse_quantized, saved_modules
 from ftpipe.models.experts import Experts

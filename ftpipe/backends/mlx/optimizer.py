@@ -5,9 +5,9 @@ from tempfile import TemporaryDirectory
 
 import mlx.core as mx
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import Arrays, load_arrays, number, save_arrays
 from ftpipe.backends.mlx.layers import Parameters
+from ftpipe.backends.model_job import Job
 from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.checkpoints import OPTIMIZER, WEIGHTS, SavedTensors, check_tensors

@@ -9,11 +9,11 @@ from typing import Any
 import mlx.core as mx
 from mlx import nn
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.mlx.device import Arrays, is_out_of_memory, number, to_host
 from ftpipe.backends.mlx.forward_backward import PaddedBatch, label_log_probabilities, loss_and_gradients
 from ftpipe.backends.mlx.layers import Lora
 from ftpipe.backends.mlx.loading import Model
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.self_check import (
     CRASHED,
     PROBE_LOSS_SCALE,

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.tensor_ops import full_shape
 from ftpipe.pipeline.seeded_shuffle import seed_from

@@ -16,11 +16,11 @@ import torch
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import Tensor
 
-from ftpipe.backends.job import Job, may_offload_activations
+from ftpipe.backends.model_job import Job, may_offload_activations
 from ftpipe.backends.self_check import NO_MEMORY, window_to_cover
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.backends.torch import self_check
-from ftpipe.backends.torch.device_trace import shifted_positions, trace_slice
+from ftpipe.backends.torch.activation_recorder import shifted_positions, trace_slice
 from ftpipe.backends.torch.devices.base import is_out_of_memory, open_device
 from ftpipe.backends.torch.engines.base import Engine
 from ftpipe.backends.torch.forward_backward import LossModel
@@ -39,8 +39,8 @@ from ftpipe.models.loading import explain_model_failures
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.training.backend import DeviceProbe, EvalResult, Floats, OutOfMemory, StepResult, Trace
+from ftpipe.training.generation_options import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 from ftpipe.training.objective_needs import Predictions
-from ftpipe.training.sampling import Advance, Completion, OnAdvance, Prompts, Sampling, shares_of
 from ftpipe.training.step_plan import (
     CHUNKED_LOSS,
     COMPILED_BLOCKS,

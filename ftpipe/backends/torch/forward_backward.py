@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.attention import PACKED_ATTENTION, flash_head_sizes
 from ftpipe.backends.torch.devices.base import Product, TorchDevice
 from ftpipe.backends.torch.forward_overrides import Forward, blocks_of, set_checkpointing, set_forwards

@@ -16,7 +16,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.forward_overrides import replaced_forwards
 from ftpipe.backends.torch.packed_layout import Content, PackedLayout, Runs
 from ftpipe.backends.torch.tensor_ops import to_device

@@ -9,8 +9,8 @@ from accelerate import init_empty_weights
 from torch import nn
 from transformers import BitsAndBytesConfig
 
-from ftpipe.backends.job import Job
 from ftpipe.backends.model_cache import cached_base_model, clear_model_cache
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
 from ftpipe.backends.torch.nf4_quantization import four_bit_state, load_in_4_bits, move_parameter
 from ftpipe.backends.torch.tensor_ops import DTYPES

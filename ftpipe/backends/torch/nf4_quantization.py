@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.layers import stays_in_fp32

@@ -19,10 +19,10 @@ import numpy as np
 from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokenizer import load_tokenizer
-from ftpipe.exporters.checks import PRECISION_LIMITS, Check, NotRun, Reference
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
 from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, rules_of, served_prompt_of
+from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, NotRun, Reference
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.subprocesses import (

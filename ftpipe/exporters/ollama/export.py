@@ -11,10 +11,10 @@ from typing import Any
 
 from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
-from ftpipe.exporters.checks import Check, NotRun, Reference, attempted
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.export import GgufFormat, check_served_prompt
 from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of, stop_ids
+from ftpipe.exporters.logit_check import Check, NotRun, Reference, attempted
 from ftpipe.exporters.ollama.modelfile import modelfile
 from ftpipe.exporters.ollama.template_layout import (
     PROBED_TOOLS,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.token_budget import SHARE_FOR_GATHERED_WEIGHTS
 from ftpipe.backends.torch.adamw import make_adamw
 from ftpipe.backends.torch.devices.base import TorchDevice

@@ -24,8 +24,8 @@ from ftpipe.backends.torch.tensor_ops import to_device
 from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.pipeline.errors import FtpipeError, first_line
 from ftpipe.training.backend import Floats
+from ftpipe.training.generation_options import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.prefix_tree import MIN_SHARED_TOKENS, Ids
-from ftpipe.training.sampling import Completion, OnAdvance, Prompts, Sampling
 from ftpipe.training.step_plan import FUSED_LAYERS, PACKING
 
 # Relative differences of logits. A wrong mask or position is off by 5% and more. So can 16-bit rounding be, and then

@@ -13,9 +13,9 @@ from ftpipe.backends.torch.mixers.packing import replaceable_attention
 from ftpipe.backends.torch.packed_layout import Content, DecodeLayout, HeldPrefix, LayerStates, PackedLayout
 from ftpipe.backends.torch.tensor_ops import to_device
 from ftpipe.data.sequences import Prompt, TokenSequence
+from ftpipe.training.generation_options import Prompts
 from ftpipe.training.micro_batch_planner import bucket
 from ftpipe.training.prefix_tree import Ids, build_forest
-from ftpipe.training.sampling import Prompts
 
 _SMALLEST_GROWTH = 64
 # Of the free memory. The cache is held twice while it grows, and prompts that wait for a slot have their own.

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.pytorch_utils import Conv1D
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.loading import is_quantized, trainable_dtype
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.nf4_quantization import unpacked_shapes

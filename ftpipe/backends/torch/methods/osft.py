@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from ftpipe.backends.job import Job
+from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.methods.base import TorchMethod
 from ftpipe.backends.torch.process_group import ProcessGroup
 from ftpipe.backends.torch.tensor_ops import all_close, assign, full_tensor

@@ -8,10 +8,10 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ftpipe.config import RECIPES, recipe_files, recipe_safety
+from ftpipe.config import RECIPES, recipe_lookup, recipe_safety
 from ftpipe.config.layer_merge import Layer, MergedLayers, Value
 from ftpipe.config.overrides import ParsedOverride, literal, quoted
-from ftpipe.config.recipe_files import SUFFIXES, Fetched, find_recipe, is_url, without_secrets
+from ftpipe.config.recipe_lookup import SUFFIXES, Fetched, find_recipe, is_url, without_secrets
 from ftpipe.config.recipe_safety import PATH_KEYS, as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
@@ -92,15 +92,15 @@ class Recipes:
         if self._loaded > _MOST_RECIPES:
             raise InputError(f"The recipe {_label(chain[0])} extends over {_MOST_RECIPES} others. Merge some of them.")
         if isinstance(place, str) and place not in self._fetched:
-            self._fetched[place] = recipe_files.fetch(place)
-        content = recipe_files.read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
+            self._fetched[place] = recipe_lookup.fetch(place)
+        content = recipe_lookup.read_recipe(place) if isinstance(place, Path) else self._fetched[place].content
         folder = place.parent if isinstance(place, Path) else None
         from_url = from_url or isinstance(chain[0], str)
         own = Layer(f"in recipe {_label(place)}", is_recipe=True, folder=folder, from_url=from_url, place=place)
-        return self._of_tree(recipe_files.parse_recipe(content, _label(place)), own, chain)
+        return self._of_tree(recipe_lookup.parse_recipe(content, _label(place)), own, chain)
 
     def _of_tree(self, tree: dict[Any, Any], own: Layer, chain: tuple[Place, ...]) -> list[Layer]:
-        recipe_files.checked_about(tree.pop("about", {}), own.origin)
+        recipe_lookup.checked_about(tree.pop("about", {}), own.origin)
         recipe_safety.refuse_interpolations(tree, own.origin)
         layers: list[Layer] = []
         for group, choice in _defaults(tree.pop("defaults", []), own.origin):
@@ -123,10 +123,10 @@ class Recipes:
             is_adapting = name == child.stem and key == "defaults"
             return find_recipe(name, [RECIPES] if is_adapting else [child.parent, *self.folders], child.parent)
         if isinstance(child, str):
-            if name in recipe_files.recipe_names([RECIPES]):
+            if name in recipe_lookup.recipe_names([RECIPES]):
                 return find_recipe(name, [RECIPES])
             file = name if without_secrets(name).endswith(SUFFIXES) or is_url(name) else f"{name}.yaml"
-            if linked := recipe_files.linked_from(self._fetched[child].url, file):
+            if linked := recipe_lookup.linked_from(self._fetched[child].url, file):
                 return linked
         both = [name, without_secrets(child) if isinstance(child, str) else str(child)]
         typed = as_typed("+recipe", both) if key == "defaults" else as_typed(key, without_secrets(name))
@@ -137,7 +137,7 @@ class Recipes:
 
 
 def _name_of(place: Place) -> str:
-    return place.stem if isinstance(place, Path) else recipe_files.name_in(place) if is_url(place) else "an inline one"
+    return place.stem if isinstance(place, Path) else recipe_lookup.name_in(place) if is_url(place) else "an inline one"
 
 
 def _label(place: Place) -> str:
