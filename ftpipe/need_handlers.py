@@ -75,7 +75,7 @@ class Handler(Generic[SomeNeed]):
         self.facts: dict[str, Any] = {}
 
     def missing_code(self) -> str:
-        """Return the name of an unset setting that must name code to run, such as `objective.rewards`, or ""."""
+        """Return the name of a required but unset setting that may name code, such as `objective.rewards`, or ""."""
         return ""
 
     def check(self) -> None:
@@ -306,6 +306,7 @@ class TeacherHandler(Handler[Teacher]):
 
     def _loaded(self, student: LoadedModel) -> LoadedModel:
         """Return the frozen teacher model, set up on first use to run on the student's devices."""
+        # Nothing about the student may enter the teacher's cache keys, so that all students share its results.
         if not self._model:
             spec = replace(
                 student.spec,
@@ -413,6 +414,7 @@ def extra_models(context: Context) -> dict[str, ModelFiles]:
 
 def reads_extra_columns(objective: Objective) -> bool:
     """Say whether the objective might read the data's extra columns, as a custom reward function can."""
+    # If no rewards are set yet, a custom function may still be chosen.
     need = need_of(objective, Rewards)
     return need is not None and (not need.rewards or names_functions(need.rewards))
 

@@ -244,6 +244,7 @@ class _Batch:
 
     def _refill(self) -> bool:
         """Replace the batch's finished sequences with waiting ones, and return whether any are left to decode."""
+        # The slots in use must stay first, since `Slots.step` decodes only the first ones.
         active = self._active
         for slot in reversed(range(len(active))):
             answer, prefilled = active[slot]

@@ -107,13 +107,14 @@ def probe_plan(probe: Row, execution: ExecutionOptions, objective: Objective) ->
 
 
 def trace_plan(probe: DeviceProbe, execution: ExecutionOptions) -> StepPlan:
-    """Build the single-rank training step that is run on both the device and the CPU to compare them."""
+    """Build the single-rank step, without gradient checkpointing, that the device runs in the device check."""
     row = TokenSequence(probe.ids, np.isin(np.arange(len(probe.ids)), probe.places + 1))
     return plan_step([Example([row])], Sft(), replace(execution, ranks=1).recomputing(0, False))
 
 
 def is_cacheable(verdict: dict[str, str]) -> bool:
     """Return whether a self-check result may be cached, meaning that no check crashed or ran out of memory."""
+    # Those failures may not happen again.
     return not any(reason.startswith((CRASHED, NO_MEMORY)) for reason in verdict.values())
 
 

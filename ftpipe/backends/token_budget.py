@@ -70,6 +70,7 @@ class ModelShape:
 
     def score_bytes(self, tokens: int, setup: Setup, execution: ExecutionOptions) -> float:
         """Estimate the bytes of attention scores stored for the backward pass, which is 0 with fused attention."""
+        # This is the worst case, in which every row has the greatest length.
         if not setup.device.type.keeps_attention_scores:
             return 0
         # The first blocks are the checkpointed ones, so the others' scores are gone when those are recomputed.

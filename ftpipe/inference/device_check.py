@@ -217,6 +217,7 @@ def _first_excess(trace: Trace, host: "HostReference", probe: DeviceProbe, bits:
 
 def deviations(trace: Trace, exact: Trace, probe: DeviceProbe) -> Iterator[tuple[Quantity, Deviation]]:
     """Yield the relative error of each recorded activation and gradient against `exact`, in execution order."""
+    # In this order a faulty module comes before the modules that inherit its error.
     positions = probe.places + probe.first_position
     for name, values in exact.outputs.items():
         if name in trace.outputs:

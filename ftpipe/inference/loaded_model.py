@@ -287,6 +287,7 @@ class LoadedModel:
 
     def task(self, kind: str, spec: dict[str, Any], inputs: dict[str, Any]) -> Task:
         """Build the cache key for an inference result, from the weights, device, precision and the given inputs."""
+        # The base model's keys leave out the method's settings, so that every run on that base shares its results.
         assert not self.is_live, "weights in training have no digest"
         model, device = self.spec, self.spec.device
         quantization = model.method.quantization(model.files.config, device)
@@ -307,7 +308,7 @@ class LoadedModel:
 
     @contextmanager
     def progress(self, label: str, total: int, done: int = 0) -> Iterator[OnRows]:
-        """Show a progress bar that starts at `done` rows, and yield a callback that advances it."""
+        """Show a progress bar that starts at `done` rows, and yield a callback that takes the total finished since."""
         with self.spec.reporter.progress(label, total, done) as bar:
 
             def on_rows(further: float) -> None:

@@ -25,6 +25,7 @@ class Targets:
 
 def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) -> Targets:
     """Return the linear layers and MoE expert tensors that match the `method.targets` patterns in `wanted`."""
+    # An MoE router matches only a pattern that names it exactly, never a wildcard or its parent module.
     # A block's layers have its number in their names.
     layers = [name for name in linear if any(part.isdigit() for part in name.split("."))]
     layers = [name for name in layers if name not in experts.custom_routers]

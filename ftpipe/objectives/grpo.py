@@ -151,7 +151,7 @@ class Grpo(Objective):
         return found
 
     def _weights(self, tokens: Array) -> Array:
-        """Return the loss weight of each completion's tokens, given the completions' lengths in `tokens`."""
+        """Return the loss weight of each completion's tokens, given how many of them count in the loss."""
         if self.averaging == "grpo":
             return 1 / (len(tokens) * np.maximum(tokens, 1))
         total = max(tokens.sum(), 1) if self.averaging == "dapo" else len(tokens) * self.max_new_tokens

@@ -123,6 +123,7 @@ class Backend(Protocol):
         self, plan: StepPlan, top_k: int, of_reference: bool, on_progress: OnProgress
     ) -> dict[int, Predictions]:
         """Return each example's per-token log-probabilities, under the untrained weights if `of_reference` is set."""
+        # Each example must have exactly one sequence.
 
     def check_generation(self, longest: int, has_spans: bool = False) -> str:
         """Test optimized generation on up to `longest` tokens. Return why it fails, or "" if it works."""
@@ -140,7 +141,7 @@ class Backend(Protocol):
     def exact_logits(
         self, ids: Sequence[int], positions: Sequence[int], first_position: int = 0, spans: Spans = ()
     ) -> Floats | None:
-        """Compute the same logits as `logits`, but in fp32. Return None if the device cannot do so."""
+        """Compute the same logits as `logits`, but in fp32. Return None if that fails, as when memory runs out."""
 
     def peak_memory(self) -> int:
         """Return the most bytes that the device has held so far."""

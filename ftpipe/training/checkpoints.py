@@ -134,7 +134,7 @@ def digests_as_saved(folder: Path) -> dict[str, str]:
 
 
 def digest_of_parts(folder: Path) -> str | None:
-    """Return a combined hash of a checkpoint's per-rank weight files, or None if it is not sharded."""
+    """Return a combined hash of a checkpoint's per-rank weight files, or None if it was saved as one file."""
     files = digests_as_saved(folder)
     if not files or WEIGHTS in files:
         return None
@@ -185,6 +185,7 @@ def with_joined_weights(folder: Path, store: Store) -> Path:
 
 def join_weights(folder: Path, digests: Digests) -> Path:
     """Merge a checkpoint's per-rank weight files into a single file. The optimizer state stays sharded."""
+    # Exports read the weights from one file.
     saved, parts = json.loads((folder / STATE).read_bytes()), parts_of(folder / WEIGHTS)
     if WEIGHTS not in saved["files"]:
         with replacing(folder / WEIGHTS) as scratch:
@@ -234,6 +235,7 @@ class Checkpoints:
         self, state: TrainingState, backend: Backend, spare: int | None = None, *, in_background: bool = False
     ) -> None:
         """Save a checkpoint and delete the oldest ones, but never the checkpoint of step number `spare`."""
+        # With `in_background`, the checkpoint exists only once `finish` has moved it into place.
         self.finish(wait=True)
         with ExitStack() as writing:
             scratch = writing.enter_context(replacing(self.path(state.step)))
@@ -280,6 +282,7 @@ class Checkpoints:
 
     def newest(self) -> Path | None:
         """Return the newest intact checkpoint, deleting any damaged ones found on the way."""
+        # A damaged checkpoint that stayed would displace a good one when old ones are pruned.
         for folder in reversed(self._all()):
             damage = damage_to(folder, self._digests)
             if damage is None:

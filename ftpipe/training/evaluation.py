@@ -63,6 +63,7 @@ def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows
 
 def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
     """Compute the loss and metrics from per-sequence log-probabilities alone, without running the model."""
+    # This is right only for an objective whose loss form is `ROW_SUMS`.
     objective, examples = data.objective, data.take(range(len(data)))
     batch = _batch(examples, log_probs)
     loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)

@@ -134,6 +134,7 @@ class Objective(ABC):
 
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
         """Return the tokenized rows with any extra sequences that the loss needs, such as KTO's mismatched answers."""
+        # The reference model scores the extra sequences too.
         return tokenized
 
     def notes(self, tokenized: TokenRows) -> Notes:

@@ -16,7 +16,7 @@ REWARD_PREFIX = "rewards/"
 
 @dataclass(frozen=True)
 class Metric:
-    """A logged number, such as accuracy. Training logs it as `name`, and evaluation as `eval_<name>`."""
+    """A number, such as accuracy, that training logs as `name`. An evaluation that measures it logs `eval_<name>`."""
 
     name: str
     # The word that stands before the number in a line of text.
@@ -139,6 +139,7 @@ def best_step(history: list[dict[str, Any]], *, by_score: bool = False) -> int |
 
 def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool = False) -> bool:
     """Say whether to stop early because the held-out metrics have stopped improving."""
+    # Only the history may decide this, so that a resumed run stops at the same step.
     lowest, waited = float("inf"), 0
     for cost, _, _ in _standings(history, by_score):
         waited += 1

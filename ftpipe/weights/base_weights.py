@@ -158,6 +158,7 @@ class BaseWeights:
 
     def _first_misfit(self) -> str | None:
         """Return the name of the first parameter that is missing from the weight files or has the wrong shape."""
+        # The embeddings' row count is not compared, since the vocabulary may have grown.
         tables = token_tables(self.model)
         growing = {each for table in tables for each in table.parameters()}
         for name, parameter in self.model.named_parameters():

@@ -205,6 +205,7 @@ def blocks_of(shape: Sequence[int], grid: Sequence[int], block: Sequence[int]) -
 
 def unpack_fp8(stored: Tensor, scales: Tensor, blocks: Sequence[int]) -> Tensor:
     """Dequantize a block-scaled FP8 (or packed FP4) weight to fp32."""
+    # Some FP8 checkpoints store their experts as FP4 values, two in each byte.
     values = stored.float() if stored.is_floating_point() else _fp4_values(stored)
     factors = _factors(scales).reshape([math.ceil(n / each) for n, each in zip(values.shape, blocks, strict=True)])
     for axis in range(1, values.dim()):

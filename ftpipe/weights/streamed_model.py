@@ -157,4 +157,5 @@ def _large_parts(model: Any) -> list[str]:
 
 def _hollow(like: Tensor) -> Tensor:
     """Return a placeholder tensor that takes no memory but, unlike a meta tensor, reports the CPU as its device."""
+    # Some model code reads a weight's device to find out where the model is.
     return torch.ones((), dtype=torch.float32).expand(like.shape)

@@ -20,6 +20,7 @@ _Prefilled = list[tuple[mx.array, mx.array]]
 class _LayerCache:
     """One layer's KV cache for batched decoding, shaped (sequences, heads, tokens, head size)."""
 
+    # mlx-lm's layers use `offset`, `make_mask` and `update_and_fetch`, so those names are fixed.
     def __init__(self, slots: int, example: tuple[mx.array, mx.array]) -> None:
         self.pair = [mx.zeros((slots, len(each), 0, each.shape[2]), each.dtype) for each in example]
         # The length of each slot in use, and the longest length after the current decoding step.

@@ -51,6 +51,7 @@ def packed_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Compute attention over packed sequences, as a custom attention function for transformers."""
+    # `ftpipe_layout` takes the place of the attention mask.
     layout, sinks, chunk = ftpipe_layout, s_aux, _chunk_size(module)
     layout.layers_seen.add(module)
     # To (tokens, heads, size). Under autocast the rotary embedding can leave queries and keys wider than values.
@@ -111,6 +112,7 @@ def packed_attention(
 
 def flash_head_sizes(layers: list[nn.Module], device: torch.device, dtype: torch.dtype) -> frozenset[int]:
     """Return the model's attention head sizes for which flash attention matches SDPA in a test."""
+    # A model can have several. Gemma 4 has two.
     with_sinks = any(hasattr(layer, "sinks") for layer in layers)
     return frozenset(size for size in map(_head_size, layers) if flash_is_right(device, dtype, size, with_sinks))
 

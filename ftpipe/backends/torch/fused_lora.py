@@ -71,6 +71,7 @@ class LoraGroup:
 
     def gradients(self, grads: Sequence[Tensor], grad_narrow: Tensor, inputs: Tensor, narrow: Tensor) -> list[Tensor]:
         """Return the gradients of all the LoRA A matrices, followed by those of the B matrices."""
+        # The order must match that of `matrices`.
         pairs = zip(grads, narrow.flatten(0, -2).split(self._rank, 1), strict=True)
         # On a CPU, it is quicker to read the wide factor as it lies in memory.
         ups = concatenated([(own.T @ grad).T if grad.is_cpu else grad.T @ own for grad, own in pairs])

@@ -71,6 +71,7 @@ class ImagePreprocessor:
     @cached_property
     def small(self) -> Processor:
         """Return the image processor with a low pixel limit, so that test images take few tokens."""
+        # Some processors would otherwise enlarge a small image to a thousand tokens.
         with suppress(InputError):
             try:
                 return self.processor.under(replace(self._files, max_pixels=_PROBE_PIXELS))

@@ -149,6 +149,7 @@ class Engine:
 
     def _parts_on_device(self) -> Iterator[nn.Module]:
         """Yield each transformer block and then the root module for sharding, moving each to the device first."""
+        # Shard each part before taking the next, so that the whole model is never on one device.
         blocks = blocks_of(self.root.model)
         if not blocks:
             raise InputError(f"engine={self.job.engine.name} finds no blocks to shard in this model. Use engine=ddp.")

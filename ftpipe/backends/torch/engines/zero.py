@@ -199,6 +199,7 @@ class Zero(Engine):
 
     def _partition(self, parameter: Any, kind: str | None) -> ParameterShard:
         """Return this rank's shard of the Adam moment named `kind`, or of the fp32 master weight if `kind` is None."""
+        # The shard must be a view, since restoring a checkpoint writes into it.
         shape = full_shape(parameter)
         if self.job.engine.shards_weights:
             padded = _stage_3_partition(parameter, kind)
