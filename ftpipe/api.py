@@ -106,7 +106,8 @@ class Model:
         """Generate answers for texts, conversations or rows. Return one flat list, with each prompt's samples adjacent.
 
         `choice=True` restricts the answers to the run's class labels, a list restricts them to those labels, and False
-        allows free text. By default, they are restricted if the run was scored by choosing among its labels.
+        allows free text. By default, they are restricted if the run was scored by choosing among its labels, unless
+        `temperature`, `samples` or `max_new_tokens` is changed.
         """
         from ftpipe.commands.predict import GenerationOptions, Predictor, predict_list, with_labels
         from ftpipe.runs.context import command_scope

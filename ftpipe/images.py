@@ -282,6 +282,7 @@ class ImageCost:
 
     def memory_bytes(self, execution: ExecutionOptions) -> dict[str, int]:
         """Estimate the peak memory of the vision tower's activations, in bytes."""
+        # A frozen tower holds one layer of one image at a time. A trained one holds a whole micro-batch.
         if not self.count:
             return {}
         setup, tower, patches = self.setup, self._tower, self._patches_per_token

@@ -65,6 +65,7 @@ def _serve(model: OpenRun, wanted: str | None, host: str, port: int, more: Seque
 
 def _free_address(host: str, port: int) -> str:
     """Return the host's IP address, after checking that no other process is listening on the port."""
+    # Otherwise another program could answer on the port and pass for our server.
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:

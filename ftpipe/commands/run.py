@@ -110,6 +110,7 @@ def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Con
 
 def _chain_of(composed: Composed) -> list[Composed]:
     """Return the configs of the recipes that must be trained first, in order, followed by `composed` itself."""
+    # Each config after the first has a placeholder as model.name, since its parent's folder is not known yet.
     return [*(_chain_of(composed.earlier.composed) if composed.earlier else []), composed]
 
 

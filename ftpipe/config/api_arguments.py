@@ -91,6 +91,7 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
 
 def _of_dataset(dataset: Any) -> Iterator[dict[str, Any]]:
     """Yield a Hugging Face Dataset's rows, with class ids turned into names and Arrow's filler nulls removed."""
+    # The rows must be the same as those read from the dataset's saved files.
     from ftpipe.data.sources.arrow import records
 
     metadata = dataset.features.arrow_schema.metadata if dataset.features else None

@@ -96,6 +96,7 @@ class MergedLayers:
 
     def _known(self) -> dict[str, Any]:
         """Return the settings whose values are final: not missing, and not still to be interpolated or derived."""
+        # Conditions on the other settings are checked by `validate.py`, once their values are filled in.
         values = {key: self.get(key) for key in SETTINGS}
         return {
             key: value

@@ -95,6 +95,7 @@ class Message:
     @property
     def text_with_tags(self) -> str:
         """The text with <image> in place of each image, for display and for reward functions."""
+        # It is never parsed back, since a literal <image> in the text would look the same.
         if not self.images:
             return self.text
         return "".join(part.text if isinstance(part, TextPart) else IMAGE_TAG for part in self.content)

@@ -69,7 +69,10 @@ class Mixture:
 
 
 class Order:
-    """The order of the training rows in the first epoch, after holding out, shuffling and mixing by weight."""
+    """The order of the training rows in the first epoch, after holding out, shuffling and mixing by weight.
+
+    Without weights, the datasets are shuffled as one pool. With weights, the epoch lasts until every row is seen.
+    """
 
     def __init__(
         self, sizes: Sequence[int], weights: Sequence[float] | None, held_out: Indices, seed: int | None

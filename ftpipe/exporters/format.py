@@ -137,6 +137,7 @@ class Format(ABC):
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
         """Return the format-specific values that go into the export's cache key."""
+        # The weights and the tokenizer are already in the key.
         return {}
 
     @abstractmethod

@@ -377,6 +377,7 @@ def _v1_method(keys: Keys) -> None:
 
 def _v1_data(keys: Keys) -> bool:
     """Translate a LLaMA-Factory v1 config's datasets, and return whether they hold preference pairs."""
+    # This decides the objective, which a v1 config states nowhere else.
     name, converters = keys.get("train_dataset", str) or "", []
     found: list[DatasetSource] = [{"path": keys.path(name)}] if name else []
     if name.endswith((".yaml", ".yml")):

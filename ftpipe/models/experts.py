@@ -89,6 +89,7 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, ...]]:
 
 def is_stored_transposed(module: Any) -> bool:
     """Return whether a module stores its expert weights as (experts, inputs, outputs)."""
+    # peft reads the same flag, so this agrees with the layout of its adapters.
     return bool(getattr(module, "is_transposed", False))
 
 

@@ -136,6 +136,7 @@ class Processor:
 
     def image_tokens(self, ids: np.ndarray, spans: Iterable[Any]) -> np.ndarray:
         """Return a boolean mask of the image tokens in `ids`, counting only those inside the ranges `spans`."""
+        # Outside an image's range, the same token id is ordinary text.
         is_inside = np.zeros(len(ids), np.bool_)
         for span in spans:
             is_inside[span.start : span.stop] = True
@@ -222,6 +223,7 @@ class TooFewPixels(InputError):
 
 def limited(settings: Settings, pixels: int, name: str) -> Settings:
     """Return an image processor's settings, changed so that images are scaled down to at most `pixels` pixels."""
+    # The limit goes into the processor's own settings, so that exports carry it too.
     size = settings["size"] if isinstance(settings.get("size"), dict) else {}
     if tile := (settings.get("max_image_size") or {}).get("longest_edge"):
         least, changes = tile**2, _in_tiles(settings, math.isqrt(pixels) // tile, tile)
@@ -255,6 +257,7 @@ def limited(settings: Settings, pixels: int, name: str) -> Settings:
 
 def _in_tiles(settings: Settings, tiles: int, tile: int) -> Settings:
     """Return the SmolVLM processor settings that allow at most `tiles` tiles along an image's longer side."""
+    # SmolVLM adds one more tile, which shows the whole image.
     edge = min(settings["size"]["longest_edge"], tiles * tile)
     return {"size": {"longest_edge": edge}, **({"do_image_splitting": False} if tiles == 1 else {})}
 

@@ -34,6 +34,7 @@ def decoder_of(model: Any) -> Any:
 
 def fixed_rope_length(config: Any) -> int | None:
     """Return the sequence length beyond which dynamic RoPE or LongRoPE rescales, or None for other RoPE types."""
+    # Past this length, the frequencies depend on the batch's longest row, so rows affect each other.
     config = config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     # Gemma 3 and others have parameters for each type of layer.
@@ -88,6 +89,7 @@ def stays_in_fp32(model: Any, parameter: str, dtype: Any) -> bool:
 
 def quantizable_layers(model: Any) -> set[str]:
     """Return the names of the linear layers that transformers quantizes to 4 bits for QLoRA."""
+    # transformers skips subclasses of Linear, tied layers, and layers that are kept in fp32.
     from transformers.quantizers.base import get_keys_to_not_convert
     from transformers.quantizers.quantizers_utils import should_convert_module
 

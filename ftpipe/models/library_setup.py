@@ -72,6 +72,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 @contextmanager
 def without_hub_kernels() -> Iterator[None]:
     """Stop libraries from downloading and running compiled kernels from the Hugging Face Hub."""
+    # Such a kernel is native code that the user did not ask for.
     before = {name: os.environ[name] for name in _NO_HUB_KERNELS if name in os.environ}
     os.environ.update(_NO_HUB_KERNELS)
     try:

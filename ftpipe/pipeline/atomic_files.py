@@ -71,6 +71,7 @@ def move(source: Path, target: Path) -> None:
 
 def once_free(operation: Callable[[], object]) -> None:
     """Retry a file operation for a few seconds while Windows reports that another process has the file open."""
+    # A virus scanner, for example, holds a new file open for a moment.
     for pause in _PAUSES:
         try:
             operation()

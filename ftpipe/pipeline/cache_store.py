@@ -190,6 +190,7 @@ class Store:
 
     def open_folder(self, kind: str, identity: Any) -> Path:
         """Return a cache folder keyed by `identity` and protected from `cache gc`, for the caller to manage."""
+        # The folder has no manifest, so the caller must verify its files.
         self._lease.add(key := digest_of(identity)[:32])
         return self.root / kind / key
 

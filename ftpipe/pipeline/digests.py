@@ -108,6 +108,7 @@ class Watch:
     @contextmanager
     def reading(self, only: Path | None = None) -> Iterator[None]:
         """Raise if a watched file changed during the `with` block, even if the block itself failed."""
+        # If the block failed too, the change is the likely cause, and so the better error to show.
         try:
             yield
         except Exception:

@@ -70,6 +70,7 @@ class Lease:
 @contextmanager
 def keys_in_use(root: Path) -> Iterator[set[str]]:
     """Yield the cache keys that running commands use. No command can claim a key until the `with` block ends."""
+    # Other commands wait during the block, so keep it short.
     with _guard(root):
         keys: set[str] = set()
         for listed in (root / LEASES).glob("*.keys"):

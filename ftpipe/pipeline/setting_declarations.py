@@ -160,7 +160,7 @@ def keyed_values(config: object) -> dict[str, Any]:
 
 
 def spec_of(config: object, stage: str) -> dict[str, Any]:
-    """Return the settings that affect a pipeline stage's output, and therefore go into the stage's cache key."""
+    """Return the settings in a stage's cache key: those that affect its output and are not at their neutral value."""
     schema: type = type(config)
     rules = {key: declared.rules for key, declared in settings_of(schema).items()}
     return {

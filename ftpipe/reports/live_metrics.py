@@ -78,6 +78,7 @@ class Monitor:
 
     def _refresh_report(self) -> float:
         """Write report.html, and return when to refresh it next (infinity if writing failed)."""
+        # It is not retried after a failure, so that the warning appears only once.
         with self._only_warning(f"write {self.folder.path / REPORT}"):
             from ftpipe.reports.html_report import write_report
 

@@ -44,7 +44,7 @@ class RunMetrics(Run):
 
     @property
     def stopped_at(self) -> Line | None:
-        """Return the last step and held-out metrics of a sweep trial that was pruned, or None for any other run."""
+        """Return the last step and held-out metrics of a sweep trial that is pruned or paused, or else None."""
         rounds = self.record.get("rounds") if self.record.get("status") in ("pruned", "paused") else None
         return rounds[-1] if rounds else None
 

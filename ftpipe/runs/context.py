@@ -112,7 +112,7 @@ class DataRequest:
         return ImageSetup.of(self.processor, self.data_store, may_fetch=self.data.fetch_images)
 
     def configured(self, prompt_format: PromptFormat) -> PromptFormat:
-        """Return a copy of `prompt_format` with this request's chat template and image settings applied."""
+        """Return a copy of `prompt_format` with this request's template variables, date and image settings."""
         return replace(
             prompt_format,
             template_args=prompt_format.template_args | (self.data.template_args or {}),
@@ -184,6 +184,7 @@ class Context:
     @cached_property
     def hardware(self) -> Device:
         """Return the device with its default precision, before any adjustment for the model."""
+        # Unlike `device`, this reads no model files.
         is_used = self.config.trains and not self.is_dry_run
         set_environment(self.config.device)
         device = choose_device(self.config.device, must_exist=is_used)
@@ -225,7 +226,10 @@ class Context:
 
 
 class _DryRunStore(Store):
-    """A cache for dry runs, which computes the data's format and train/evaluation split without storing them."""
+    """A cache for dry runs, which computes the data's format and train/evaluation split without storing them.
+
+    Other entries, such as the index of the rows, are stored as usual.
+    """
 
     def get_or_build(self, task: Task, build: Callable[[Work], dict[str, Any]], **options: Any) -> Entry:
         state, reason = self.peek(task)

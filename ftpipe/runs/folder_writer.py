@@ -48,6 +48,7 @@ class RunWriter(Run):
 
     def working(self) -> AbstractContextManager[None]:
         """Lock the run folder, so that no other command trains or exports into it at the same time."""
+        # The lock is in the run folder, so that it also holds against commands that use another cache.
         return locked(self.path / LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
 
     def refuse_others(self, train_key: str) -> None:

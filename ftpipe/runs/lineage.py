@@ -142,6 +142,7 @@ class Continuation:
 
     def with_its_token_rows(self, prompt_format: PromptFormat, reporter: Reporter) -> PromptFormat:
         """Return `prompt_format` with the parent run's list of special tokens whose embeddings may be trained."""
+        # That list decides which embedding rows the parent's checkpoint holds, so it cannot change.
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*prompt_format.chat_token_ids} - {*own}:
             reporter.warn(

@@ -77,6 +77,7 @@ def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
 
 def migrate_recipe(values: Values) -> Values:
     """Upgrade a config file that an older `ftpipe share` wrote, by adding the settings introduced since."""
+    # A shared recipe pins every setting that is not null. Other recipes follow the current defaults.
     return with_later_settings(values) if "expect.tokens" in values else values
 
 

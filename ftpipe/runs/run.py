@@ -64,7 +64,10 @@ class Identity(TypedDict):
 
 
 class RunRecord(TypedDict, total=False):
-    """The schema of run.json. It is public, so fields may be added but never removed."""
+    """The schema of run.json. It is public, so fields may be added but never removed.
+
+    Each field is absent until its stage has run.
+    """
 
     format: int
     status: Status
@@ -131,7 +134,10 @@ class RunRecord(TypedDict, total=False):
 
 
 class Run:
-    """A training run's output folder, optionally pinned to one checkpoint step."""
+    """A training run's output folder, optionally pinned to one checkpoint step.
+
+    Several commands may use one folder at the same time.
+    """
 
     def __init__(self, path: Path, record: RunRecord | None = None, step: int | None = None) -> None:
         """Load the folder's run.json unless `record` is passed. A missing or unreadable file gives {}."""

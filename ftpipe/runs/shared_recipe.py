@@ -21,6 +21,7 @@ _DATA = ("data.path", "data.eval_path")
 
 def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
     """Return every setting needed to reproduce the run, by dotted key, with local paths as `./name`."""
+    # Settings at their defaults are included. A `${` in text is not yet escaped.
     return _shareable(values_in_effect(config), record)
 
 

@@ -56,7 +56,7 @@ def export(
     run: RunWriter,
     apart: RunWriter | None = None,
 ) -> tuple[Entry, str]:
-    """Export a checkpoint in every requested format. Return the cache entry and a summary line."""
+    """Export a checkpoint in every requested format. Return one entry that stands for all, and a summary line."""
     # `apart` is a separate output folder, used instead of the run's own.
     started, folder = time.perf_counter(), apart or run
     delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
@@ -120,6 +120,7 @@ class _Delivery:
 
     def recheck_adapter(self, done: Collection[str]) -> list[str]:
         """Retry verifying an adapter that an earlier failed export left behind, without raising if it fails."""
+        # This command did not ask for the adapter, so a failed check must not fail the run.
         left = self._folder.record["exports"].get(self._adapter)
         if not left or self._adapter in done or is_final(left["check"]):
             return []

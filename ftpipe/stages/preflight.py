@@ -1,4 +1,7 @@
-"""Checks that reject an invalid run as early as possible, before time is spent on training."""
+"""Checks that reject an invalid run as early as possible, before time is spent on training.
+
+`ftpipe plan` makes the same checks, except for those that need the weights or the machine that will train.
+"""
 
 from pathlib import Path
 

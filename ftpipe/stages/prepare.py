@@ -142,6 +142,7 @@ def _index(request: DataRequest, source: Source) -> list[IndexedFile]:
 
 def without_idle_settings(context: Context, inherited: dict[str, str]) -> Context:
     """Reset settings that were meant for another dataset, such as a config file's column mapping."""
+    # This must run before any cache key is made, since the keys hold these settings.
     # `inherited` maps each setting that was set before the dataset was chosen to where it was set.
     request = request_without_idle_settings(context.data, inherited)
     if request is context.data:

@@ -55,7 +55,10 @@ class RunOptions:
 
 @dataclass
 class RunState:
-    """The mutable state of a run in progress: its context, options and each stage's result."""
+    """The mutable state of a run in progress: its context, options and each stage's result.
+
+    The stages themselves are given only its immutable members.
+    """
 
     context: Context
     options: RunOptions = field(default_factory=RunOptions)

@@ -40,7 +40,10 @@ class Pause:
 
 
 class Paused(Exception):
-    """Raised when training stops at a planned pause, as between the rounds of a sweep."""
+    """Raised when training stops at a planned pause, as between the rounds of a sweep.
+
+    `step` is None if an earlier command had already trained past the pause.
+    """
 
     def __init__(self, step: int | None, checkpoint: Path) -> None:
         super().__init__(f"paused after step {step:,}" if step else "is past this round already, in the cache")

@@ -95,6 +95,7 @@ def train_and_evaluate(
 
 def _with_checkpoints_chat_tokens(context: Context, prompt_format: PromptFormat, folder: RunWriter) -> PromptFormat:
     """On resuming, restore the checkpoint's list of special tokens whose embeddings may be trained."""
+    # That list decides which embedding rows a checkpoint holds, so it cannot change.
     if origin := Continuation.of(context.config):
         prompt_format = origin.with_its_token_rows(prompt_format, context.reporter)
     if "planned_steps" in folder.record:

@@ -71,6 +71,7 @@ class ChatFormat:
 
     def with_documents(self, documents: list[dict[str, Any]]) -> "ChatFormat":
         """Return a copy of this format that passes `documents` to the chat template as a variable."""
+        # The copy keeps the headers and stop tokens that were found without documents.
         other = copy(self)
         other.renderer = copy(self.renderer)
         other.renderer.variables = {**self.renderer.variables, "documents": documents}

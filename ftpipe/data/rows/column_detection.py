@@ -290,6 +290,7 @@ def _lacks_answer(sample: list[Record], column: str) -> bool:
 
 def _repeats(sample: list[Record], column: str, others: tuple[str, ...]) -> bool:
     """Return whether, in every row, the text in `column` contains the text of all the columns in `others`."""
+    # Many datasets have a `text` column that only holds the prompt and answer already rendered.
     try:
         return all(
             as_text(record.get(other)).strip() in as_text(record.get(column)) for record in sample for other in others

@@ -51,7 +51,7 @@ def with_leftovers(shape: Shape, sample: Sequence[Payload]) -> Shape:
 
 
 def _is_parsed(literal: str, role: str) -> bool:
-    """Return whether a cell holding a Python literal will be parsed, as messages are, or trained on as text."""
+    """Return whether a cell holding a Python literal will be parsed, as messages are, and not trained on as text."""
     is_conversation = re.match(r"\[\{'(role|content|from|value)'", literal)
     return role in ("messages", "tools", "history", "images") or bool(is_conversation)
 

@@ -366,6 +366,7 @@ def _read_parts(parts: list[Any], leftovers: Leftovers) -> Content:
 
 def _has_image_mime_type(body: Any) -> bool:
     """Return whether a media part is an image, going by its MIME type. A missing type counts as an image."""
+    # Gemini uses the same type of part for images, audio and video.
     kind = (body.get("mime_type") or body.get("mimeType")) if isinstance(body, dict) else None
     return str(kind or "image").startswith("image")
 

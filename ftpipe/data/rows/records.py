@@ -145,6 +145,7 @@ def pop_first(mapping: dict[str, Any], *names: str) -> Any:
 
 def as_list(value: Any, what: str) -> list[Any]:
     """Return a value as a list, parsing it first if it is a string, and wrapping it if it is a dict."""
+    # A CSV cell can hold a list only as a string.
     if isinstance(value, str):
         value = parse_structure(value, what)
     if isinstance(value, dict):
@@ -169,6 +170,7 @@ def as_text(value: Any) -> str:
 
 def stringify(value: Any) -> str:
     """Convert a value that is not JSON-serializable to a string. Bytes become a data URL."""
+    # An image's bytes must survive JSON, and this URL is read back as an image.
     return BINARY_URL_PREFIX + b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 

@@ -276,6 +276,7 @@ def _data_files(folder: Path, key: str) -> list[str]:
 
 def _has_splits(folder: Path) -> bool:
     """Return whether a folder is laid out as a dataset with splits, such as train and test."""
+    # Such a folder is not read whole, or its test files would be trained on.
     card = folder / "README.md"
     if card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
         return True
@@ -295,6 +296,7 @@ def _dataset_files(
     key: str, name: str, subset: str | None, revision: str | None, split: str, streaming: bool, store: Store
 ) -> list[str]:
     """Return the files that make up a dataset's split, as the `datasets` library resolves them."""
+    # ftpipe reads the files itself, so that JSON never passes through Arrow's type inference.
     layout: list[Any] = []
     if Path(name).is_dir():
         paths = _visible_files(Path(name))
@@ -347,6 +349,7 @@ def _format(file: str) -> str:
 
 def _format_of_text(file: str, columns: dict[str, str] | None) -> str:
     """Tell from its first line whether a .txt file is JSON Lines, a delimited table or prose."""
+    # Excel's "Unicode text" format saves a table as a .txt file.
     with open_bytes(file) as content:
         # Only ASCII names are looked for, and UTF-16 spells those with zero bytes between.
         head = content.read(1 << 16).replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")

@@ -50,6 +50,7 @@ def _file_rows(source: Source, number: int) -> Iterator[PlacedRow]:
 
 def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload]]:
     """Yield the unparsed rows of a dataset's file `number`, each with a unique location that identifies it."""
+    # Held-out rows are recognized by location, so rows that share a line need different ones.
     previous = None
     for item, (line, payload) in enumerate(source.rows(number), 1):
         place = source.place(number, line)
@@ -59,6 +60,7 @@ def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload
 
 def leading_shapes(source: Source) -> list[Shape]:
     """Read a stream's first rows, and return each row's column mapping."""
+    # Their number also sets the size of the held-out set, so just enough are read for that.
     with source.watch.reading():
         shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
     if not shapes:

@@ -343,6 +343,7 @@ class Encoder:
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
     ) -> Iterator[Turn]:
         """Render the assistant turns at the indices `wanted`, stopping early once they begin past the length limit."""
+        # Each turn renders the whole history again, which is slow for a long conversation.
         check_from = 4 * self.max_length
         for turn in chat.turns(messages, wanted, tools):
             if turn.start > check_from:

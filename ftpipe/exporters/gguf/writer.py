@@ -63,6 +63,7 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
 
 def _tensor_type(name: str, shape: tuple[int, ...], wanted: Kind) -> Kind:
     """Choose a tensor's GGUF data type. Norms and biases stay in f32, as llama.cpp requires."""
+    # llama.cpp also needs a quantized row to consist of whole blocks.
     if len(shape) == 1 or _tensor_role(name) in _NEVER_ROUNDED:
         return Kind.F32
     block, _ = gguf.GGML_QUANT_SIZES[wanted]
