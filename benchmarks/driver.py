@@ -12,10 +12,9 @@ from typing import Any, cast
 import numpy as np
 
 from ftpipe.backends.model_job import Job
-from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.distributed.driver import RemoteBackend
-from ftpipe.distributed.rpc import Call, ExitStatus, Prefetch, Relay
+from ftpipe.distributed.rpc import Call, CallResult, ExitStatus, Prefetch, Relay
 from ftpipe.objectives.sft import Sft
 from ftpipe.training.loop import Lookahead
 from ftpipe.training.micro_batch_planner import plan_step
@@ -50,13 +49,13 @@ class _SimulatedRanks:
         self._process = Process(target=_serve, args=(theirs, seconds))
         self._process.start()
 
-    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> Reply:
+    def call(self, call: Call, callback: Relay | None = None, prefetch: Prefetch | None = None) -> CallResult:
         if call.method == "open":
-            return Reply((self._execution, False, []))
+            return CallResult((self._execution, False, []))
         self._connection.send(call)
         if prefetch:
             self._connection.send(prefetch())
-        return cast(Reply, self._connection.recv())
+        return cast(CallResult, self._connection.recv())
 
     def close(self, outcome: ExitStatus) -> None:
         self._process.kill()
@@ -70,7 +69,7 @@ def _serve(driver: Connection, seconds: float) -> None:
         if call.has_prefetch:
             pickle.loads(max(driver.recv(), key=len))
         time.sleep(max(done - time.perf_counter(), 0))
-        driver.send(Reply())
+        driver.send(CallResult())
 
 
 def _added(ranks: int, rows: int, seconds: float, *, looks_ahead: bool) -> tuple[float, int]:
