@@ -43,7 +43,7 @@ def as_same_run(context: Context) -> Context:
     # A missing file is reported before anything is downloaded.
     _ = context.data.sources, context.data.eval_sources
     current = _training_settings(context)
-    identities = [(run, *_saved_settings(run, context)) for run in runs]
+    identities = [(run, *_saved_settings(run, context, current)) for run in runs]
     # A run that this very command began comes before one that happens to have the same values.
     for run, saved, given in sorted(identities, key=lambda each: len(each[2] - context.given)):
         changed = _changed_defaults(context, current, saved, given | context.given)
@@ -177,11 +177,11 @@ def _begun_runs(context: Context) -> Iterator[Run]:
             yield run
 
 
-def _saved_settings(run: Run, context: Context) -> tuple[Values, frozenset[str]]:
+def _saved_settings(run: Run, context: Context, current: Values) -> tuple[Values, frozenset[str]]:
     """Return a run's saved training settings, and the keys of those that its user set explicitly."""
-    saved = migrations.saved_settings(run.record, lambda: run.values, _training_settings(context), context.model)
+    saved = migrations.saved_settings(run.record, lambda: run.values, current, context.model)
     # If its config.yaml is lost or edited, only its inputs can tell.
-    return saved or (_training_settings(context), context.given)
+    return saved or (current, context.given)
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:
@@ -195,7 +195,8 @@ def _changed_defaults(context: Context, current: Values, saved: Values, given: f
             continue
         if key in _MODEL_NAMES and key in given:
             continue
-        is_given = context.config.device.precision != "auto" if key == "device.precision" else key in given
+        # `_may_keep_its_device` judges the precision, since a typed `auto` leaves the choice to ftpipe too.
+        is_given = key in given and key != "device.precision"
         # The folder may come from someone else, so it is trusted no more than a recipe.
         if is_given or not declared[key].rules.allows_in_recipes(value):
             return None
@@ -208,8 +209,8 @@ def _may_keep_its_device(context: Context, run: Run) -> bool:
     device, record = context.device, run.record
     if record["precision"] == device.precision:
         return record["device"] == device.kind
-    # Only a precision that `auto` picked is a default. One that the run's command typed is not.
-    if run.shown_settings.get("device", {}).get("precision") != "auto":
+    # Only a precision that `auto` picked is a default. One that either command typed is not.
+    if context.config.device.precision != "auto" or run.shown_settings.get("device", {}).get("precision") != "auto":
         return False
     # `auto` picks bf16 wherever it is supported. And a run that has failed may have overflowed in fp16.
     has_failed = record["status"] == "failed" and "training" not in record
@@ -266,7 +267,8 @@ def _with_parents_values(context: Context) -> Context:
     """When continuing an earlier run, keep that run's values for training defaults that have since changed."""
     if not (origin := Continuation.of(context.config)):
         return context
-    declared, given = settings_of(Config), context.given | _saved_settings(origin.run, context)[1]
+    _, parents_given = _saved_settings(origin.run, context, _training_settings(context))
+    declared, given = settings_of(Config), context.given | parents_given
     values = {
         key: value
         for key, value in origin.changed_settings(context.config).items()
