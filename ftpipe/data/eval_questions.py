@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -12,13 +11,12 @@ from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.images import thumbnails
 from ftpipe.data.messages import Conversation, MessageDict
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.rows.records import Record, RowError, RowFilter, parse_record, printable_columns
+from ftpipe.data.rows.records import Record, parse_record, printable_columns
 from ftpipe.data.rows.row_types import PROMPT, Rated
 from ftpipe.data.sequences import Prompt, TokenSequence, spans_from_json
 from ftpipe.data.sources.data_paths import Feed, RawRow, read_batches
 from ftpipe.data.tokens.encoder import Encoder
 
-MOST_LABELS, LONGEST_LABEL = 1000, 200
 _ROWS_AT_ONCE = 1024
 
 
@@ -99,18 +97,3 @@ class QuestionReader:
     ) -> Question:
         given = self.format.decode(prompt.ids) if given is None else given
         return Question(prompt, given, self.format.parse(answer), len(answer), printable_columns(row))
-
-
-def count_labels(rows: Iterator[RawRow], keep: RowFilter) -> dict[str, int] | None:
-    """Count the rows per class label (the final answer), or return None if the answers do not look like classes."""
-    counts: dict[str, int] = {}
-    for row in rows:
-        with suppress(RowError):
-            if not keep.keeps(record := parse_record(row.payload)):
-                continue
-            answers = [each for each in getattr(row.shape.read(record), "messages", []) if each.role == "assistant"]
-            if answers and (label := answers[-1].without_reasoning().text.strip()):
-                counts[label] = counts.get(label, 0) + 1
-                if len(counts) > MOST_LABELS or len(label) > LONGEST_LABEL:
-                    return None
-    return counts or None

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.distributed.rpc import WorkerGroup
 from ftpipe.images import check_device_takes
 from ftpipe.inference.loader import ModelLoader, ModelSpec
@@ -267,6 +267,16 @@ class LoadedModel:
         task = self.task("teacher", {"top k": top_k, "temperature": temperature}, {})
         return CachedRows(self.spec.store, task, digests, Predictions, compute, _PREDICTED_SEQUENCES)
 
+    def label_log_probs(self, prompts: Prompts, labels: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """Return a (prompts, labels) array of each tokenized label's log-probability, not normalized over the labels.
+
+        A prompt is computed once for all its labels. To find only the likeliest, `generate` with `choices` is quicker.
+        """
+        answered = [_answered(prompt, label) for prompt in prompts for label in labels]
+        found = self.log_probs(answered)
+        sums = [found[at].log_probs.sum() for at in range(len(answered))]
+        return np.array(sums, np.float32).reshape(len(prompts), len(labels))
+
     def sequence_log_probs(self, rows: TokenRows) -> tuple[NDArray[np.float32], int]:
         """Return a (rows, sequences) array of summed log-probabilities, and the number of cache misses."""
 
@@ -316,6 +326,11 @@ class LoadedModel:
                 self.check()
 
             yield on_rows
+
+
+def _answered(prompt: Prompt, answer: Sequence[int]) -> TokenSequence:
+    ids = np.array([*prompt.ids, *answer])
+    return TokenSequence(ids, np.arange(len(ids)) >= len(prompt), spans=prompt.spans)
 
 
 def _digest(sequences: Iterable[TokenSequence]) -> str:

@@ -7,7 +7,8 @@ from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from ftpipe.data.eval_questions import LONGEST_LABEL, MOST_LABELS, Question, QuestionReader, count_labels, rows_of
+from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, find_labels
+from ftpipe.data.eval_questions import Question, QuestionReader, rows_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.records import RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
@@ -171,8 +172,8 @@ def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
     most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
 
     def search() -> dict[str, Any]:
-        counts = count_labels(rows_of(bounded.train, most), RowFilter(request.data.filter)) or {}
-        return {"labels": sorted(counts) if 1 < len(counts) <= sum(counts.values()) / _ROWS_FOR_A_LABEL else []}
+        found = find_labels(rows_of(bounded.train, most), RowFilter(request.data.filter))
+        return {"labels": found.names if found.are_classes else []}
 
     question = ["labels", VERSION, rows_key(request), most]
     return list(request.data_store.memoize(question, search)["labels"])

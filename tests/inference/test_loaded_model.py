@@ -86,6 +86,20 @@ def test_choose_returns_the_label_with_the_highest_log_probability(frozen):
     assert model.generate([Prompt.of(prompt)], Sampling(choices=tuple(map(tuple, labels))))[0].tokens == labels[best]
 
 
+def test_label_probabilities_are_those_of_transformers(frozen, model_folder):
+    plain, labels = AutoModelForCausalLM.from_pretrained(model_folder), ((7, 2), (7, 11, 2), (200, 2))
+    prompts = [each.ids.tolist() for each in sequences(3)]
+
+    @torch.no_grad()
+    def probability(prompt, label):
+        table = plain(torch.tensor([[*prompt, *label]])).logits[0, len(prompt) - 1 : -1].softmax(-1)
+        return table[range(len(label)), list(label)].prod().item()
+
+    found = frozen().label_log_probs([*map(Prompt.of, prompts)], labels)
+    expected = [[probability(prompt, label) for label in labels] for prompt in prompts]
+    assert found == pytest.approx(np.log(expected), abs=1e-3)
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_self_check_waits_until_rows_are_scored_and_a_frozen_model_passes_it(frozen, precision):
     model = frozen(precision)

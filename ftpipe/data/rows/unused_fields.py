@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.data.rows.records import is_empty
+from ftpipe.data.rows.records import is_empty, normalise_name
 
 # Each leftover's name, with the kinds that it was seen to have.
 LeftoverKinds = dict[str, list[str]]
@@ -18,6 +18,11 @@ _VERDICTS = re.compile(
 # Names of fields that a classifier would predict from the row's raw text.
 _CLASSES = re.compile(
     r"(\w+_)?(labels?|sentiment)|label_\w+|category|class(_name)?|intent|emotion|target|summary|translation"
+)
+# Names of fields that hold a class, if their values are short and repeat.
+_CLASS_NAMES = re.compile(
+    r"(\w+_)?(label|category|class|intent|sentiment|emotion|topic|team|department|queue|priority|severity|rating|stars)"
+    r"s?(_(name|text|id))?"
 )
 # The options of a multiple-choice question matter however short they are.
 OPTION = re.compile(r"((option|choice|answer|op)_?)?[a-h]|(option|choice)_?\d")
@@ -85,6 +90,11 @@ class Leftovers:
 def is_verdict(name: str) -> bool:
     """Return whether a column's name suggests a rating of the answer, such as `score` or `is_correct`."""
     return bool(_VERDICTS.fullmatch(name))
+
+
+def names_a_class(name: str) -> bool:
+    """Return whether a column's name suggests a classifier's labels, such as `category` or `intent`."""
+    return bool(_CLASS_NAMES.fullmatch(normalise_name(name)))
 
 
 def is_bookkeeping(name: str) -> bool:
