@@ -14,10 +14,9 @@ from benchmarks.training import MODEL
 from benchmarks.worker import held_out_loss
 from ftpipe.hardware.selection import set_environment
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.objectives.sft import Sft
 
-_DEFAULT_RATES = {"full": Sft.learning_rates.full, "lora": Sft.learning_rates.adapter, "osft": Sft.learning_rates.full}
-# Multiples of each method's default, since the runs are short. B has two, since a higher rate buys learning with
+_USUAL_RATES = {"full": 2e-5, "lora": 2e-4, "osft": 2e-5}
+# Multiples of each method's usual rate, since the runs are short. B has two, since a higher rate buys learning with
 # forgetting, and one point would not show the price.
 _PACE_OF_A, _PACES_OF_B = 5, (5, 15)
 _BATCH_SIZE, _HELD_OUT_ROWS = 4, 16
@@ -87,7 +86,7 @@ def main() -> None:
         base = _losses(Path(MODEL), folder)
         results = [{"method": "base", **base}]
         lines = [f"| base | | | {base['A']:.3f} | {base['B']:.3f} | |"]
-        for method, default in _DEFAULT_RATES.items():
+        for method, default in _USUAL_RATES.items():
             lr = default * _PACE_OF_A
             knows_a = _train(Path(MODEL), "A", method, lr, folder, options)
             first = _losses(knows_a, folder)

@@ -203,6 +203,7 @@ class Pipeline:
             "device.threads=1",
             "train.max_steps=3",
             "train.batch_size=4",
+            "train.lr=2e-4",
         ]
 
     def overrides(self, *more):

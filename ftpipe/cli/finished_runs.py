@@ -25,6 +25,8 @@ from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import FORMAT, RECORD, Run
 from ftpipe.runs.shared_recipe import escaped
 
+_STOPPING = {"train.early_stopping", "train.result", "train.best_tolerance"}
+
 
 def runs(arguments: list[str]) -> int:
     parser = subcommand_parser("runs", "Rank the runs in a folder by held-out loss or score, and draw their curves.")
@@ -107,6 +109,12 @@ def _continuing(run: Run, overrides: Sequence[str]) -> Composed:
     # A result that followed from early stopping must follow from it again.
     usual_result = "best" if run.value("train.early_stopping") else "last"
     left_behind = ["until", "train.result"] if run.value("train.result") == usual_result else ["until"]
+    # The continued run is given a length, so it does not take over the stopping that was chosen along with one.
+    left_behind += run.record.get("chosen", {}).keys() & {
+        "train.early_stopping",
+        "train.result",
+        "train.best_tolerance",
+    }
     earlier = saved_layer(run, lambda key: key not in left_behind)
     earlier.values["train.continue_from"] = escaped(run.name)
     return replace(_composed(run, overrides, earlier), name=re.sub(r"-[0-9a-f]{8}$", "", run.folder_name))

@@ -22,6 +22,7 @@ from ftpipe.reports.console import printable
 from ftpipe.runs.context import command_scope
 from ftpipe.runs.lineage import Continuation
 from ftpipe.stages.banner import checkpointing_in_words
+from ftpipe.stages.chosen_settings import describe_chosen
 from ftpipe.stages.preflight import check_exports, check_output
 from ftpipe.stages.run_identity import folder_for
 from ftpipe.stages.runner import RunState, preview_stages, stages_until
@@ -98,6 +99,10 @@ def _plan_run(
     elif config.until == "export":
         check_exports(context, folder_for(context))
     state, found = preview_stages(context, scratch)
+    waited_for_rows, context = context.unresolved_train is not None, state.context
+    config, is_estimated = context.config, waited_for_rows and state.tokenized.sampled_rows and not context.same_run
+    if waited_for_rows and not waits_for:
+        check_output(context)
     folder, has_tokens = folder_for(context), found["tokenize"][0] == "cached"
     if waits_for:
         found |= dict.fromkeys(("tokenize", "train", "export"), ("new", f"{waits_for} runs first"))
@@ -117,10 +122,10 @@ def _plan_run(
 
     path = str(folder)
     if context.has_keyed_folder:
-        # The key at the end of the name is unknown until the parent is trained, and all the images are read.
+        # The key at the end of the name is unknown until the parent is trained, and all the rows and images are read.
         if waits_for:
             path = path[:-8] + "…"
-        elif images and not has_tokens:
+        elif is_estimated or (images and not has_tokens):
             path = path[:-8] + "*"
     disk = _disk(estimate, rows, batches.steps, {name for name, (status, _) in found.items() if status == "cached"})
     execution, change = estimate.memory.execution, estimate.smallest_change if estimate.fits is False else None
@@ -139,6 +144,8 @@ def _plan_run(
         "available_rows": bounded.train.length,
         "eval_rows": bounded.entry.result["eval_rows"],
         "steps": batches.steps,
+        "may_stop_early": config.train.early_stopping is not None,
+        "chosen": context.chosen,
         "tokens": tokens,
         "images": images,
         "engine": config.engine.name,
@@ -166,12 +173,8 @@ def _plan_run(
 
 def _all_rows(state: RunState) -> TokenRows:
     """Return the training rows. If only a sample was tokenized, repeat it to the estimated number of usable rows."""
-    rows, read = state.tokenized.train, state.tokenized.sampled_rows
-    if not read:
-        return rows
-    available, target = state.bounded.train.length, state.bounded.target
-    usable = round(len(rows) * available / read) if available else target or 0
-    return _RepeatedRows(rows, min(target or usable, usable))
+    rows = state.tokenized.train
+    return _RepeatedRows(rows, state.usable_rows) if state.tokenized.sampled_rows else rows
 
 
 def _disk(estimate: ResourceEstimate, rows: TokenRows, steps: int, cached: set[str]) -> dict[str, int]:
@@ -204,7 +207,9 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     if plan["images"]:
         yield f"images    {about}{plan['images']:,}"
     sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
-    yield f"steps     {about}{plan['steps']:,}"
+    yield f"steps     {'at most ' if plan['may_stop_early'] else ''}{about}{plan['steps']:,}"
+    if plan["chosen"]:
+        yield f"chosen    {describe_chosen(plan['chosen'], indent=10)}"
     about = "up to " if plan["samples_completions"] else about
     yield f"tokens    {about}{plan['tokens']:,}, at most {plan['longest']:,} in a sequence{sampled}"
     checkpointing = checkpointing_in_words(plan["checkpointed_share"], plan["offloads_activations"])
@@ -222,7 +227,7 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
         like = f"a run of {plan['objective']}" if plan["samples_completions"] else "a run"
         yield f"time      unknown until {like} on this device has used this cache"
     elif time["seconds"]:
-        about = "up to" if plan["samples_completions"] else "about"
+        about = "at most" if plan["samples_completions"] or plan["may_stop_early"] else "about"
         yield f"time      {about} {duration(time['seconds'])} of steps, {time['basis']}"
     yield f"folder    {plan['path']}"
 

@@ -20,9 +20,10 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
+from ftpipe.stages.chosen_settings import with_chosen_settings
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
-from ftpipe.stages.run_identity import as_same_run, folder_for, train_task
+from ftpipe.stages.run_identity import as_same_run, folder_for, open_keys, train_task
 from ftpipe.stages.runner import RunOptions, run_stages
 from ftpipe.stages.tokenize import refresh_keys
 from ftpipe.stages.train import Pause
@@ -99,13 +100,15 @@ def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool 
     check_machine(context)
     context = as_same_run(without_idle_settings(context, composed.inherited))
     preflight(context)
-    return context
+    return with_chosen_settings(context)
 
 
 def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Context:
-    return Context(
+    context = Context(
         composed.config, reporter, is_dry_run, composed.name, composed.command, composed.is_under_output, composed.given
     )
+    # Setting train.lr to null, say, leaves it to the rule.
+    return replace(context, given=context.given - open_keys(context), unresolved_train=composed.config.train)
 
 
 def _chain_of(composed: Composed) -> list[Composed]:
@@ -143,7 +146,7 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
     context = _context_of(composed, Display("error"), is_dry_run=True)
-    context = as_same_run(without_idle_settings(context, composed.inherited))
+    context = with_chosen_settings(as_same_run(without_idle_settings(context, composed.inherited)))
     refresh_keys(context.data)
     key, folder = train_task(context).key, folder_for(context)
     record = Run(folder).record

@@ -12,6 +12,8 @@ from ftpipe.pipeline.unused_settings import Given, drop_note, enforce, unmet_con
 
 # Where these are unset, their values follow from other settings once the layers are merged.
 _DERIVED = ("eval.score", "export.formats")
+# Unless a layer sets these, a rule may choose them later.
+_CHOSEN = ("train.early_stopping", "train.eval_every")
 
 
 @dataclass
@@ -97,7 +99,7 @@ class MergedLayers:
     def _known(self) -> dict[str, Any]:
         """Return the settings whose values are final: not missing, and not still to be interpolated or derived."""
         # Conditions on the other settings are checked by `validate.py`, once their values are filled in.
-        values = {key: self.get(key) for key in SETTINGS}
+        values = {key: self.get(key) for key in SETTINGS if key in self.values or key not in _CHOSEN}
         return {
             key: value
             for key, value in values.items()

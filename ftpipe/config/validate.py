@@ -22,8 +22,9 @@ from ftpipe.pipeline.unused_settings import enforce_facts, refusal
 from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, SCORE_NAMES, EvalSettings
+from ftpipe.training.default_rules import open_settings
 from ftpipe.training.objective import sampling_limit
-from ftpipe.training.settings import WARMUP_RATIO, TrainSettings
+from ftpipe.training.settings import STEERING, WARMUP_RATIO, TrainSettings
 
 
 def validated(config: Config) -> Config:
@@ -59,18 +60,22 @@ def _check_effects(config: Config) -> None:
         SAMPLED_ANSWERS: sampling_limit(config.objective.build()) > 0,
         LINUX: sys.platform == "linux",
     }
-    enforce_facts(config, {**{key: value_of(config, key) for key in SETTINGS}, **facts})
+    if config.train.has_length:
+        facts |= {STEERING: config.train.is_steered_by_evaluation}
+    # Conditions on the settings that a rule may still choose are checked once it has.
+    known = SETTINGS.keys() - {f"train.{name}" for name in open_settings(config.train)}
+    enforce_facts(config, {**{key: value_of(config, key) for key in known}, **facts})
 
 
 def _with_training_defaults(config: Config) -> Config:
-    train, rates = config.train, config.objective.build().learning_rates
-    if train.lr is None:
-        train = replace(train, lr=rates.adapter if config.method.has_adapter else rates.full)
-    if train.max_steps is None and train.epochs is None:
+    """Fill in the training defaults that need neither the model nor the data. `default_rules.py` has the others."""
+    train = config.train
+    # A continued run inherits its batch size and its checkpoints, so the rules for a new run's length do not fit it.
+    if not train.has_length and (train.continue_from or train.continue_recipe):
         train = replace(train, epochs=1.0)
     if train.warmup_steps is None and train.warmup_ratio is None:
         train = replace(train, warmup_ratio=0.0 if train.schedule == "constant" else WARMUP_RATIO)
-    if train.result is None:
+    if train.result is None and (train.has_length or train.early_stopping):
         train = replace(train, result="best" if train.early_stopping else "last")
     return replace(config, train=train)
 
@@ -118,11 +123,7 @@ def _check_shares(config: Config) -> None:
 
 
 def _check_train(train: TrainSettings) -> None:
-    if train.is_steered_by_evaluation and not train.eval_every:
-        key = "train.early_stopping" if train.early_stopping else "train.result=best"
-        raise InputError(f"{key} needs evaluations during training. Add train.eval_every=50, or =epoch.")
-    if train.lr is not None and train.min_lr > train.lr:
-        raise InputError(f"train.min_lr={train.min_lr} is above train.lr={train.lr}. Lower it.")
+    train.check_rates()
     if not train.loss_scale_min <= train.loss_scale_start <= train.loss_scale_max:
         raise InputError(
             f"train.loss_scale_start={train.loss_scale_start:g} must lie between train.loss_scale_min="

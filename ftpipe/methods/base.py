@@ -25,6 +25,16 @@ class Method(ABC):
     cached_kind: ClassVar[str] = ""
     works_with_deepspeed: ClassVar[bool] = True
 
+    @property
+    def effective_alpha(self) -> float | None:
+        """Return the adapter's scale times its rank, or None without an adapter."""
+        return None
+
+    @property
+    def trains_whole_layers(self) -> bool:
+        """Return whether some layers train in full beside an adapter."""
+        return False
+
     @abstractmethod
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:
         """Return how many parameters train, and how many stay frozen."""

@@ -46,6 +46,14 @@ class Lora(Method):
     }
     has_adapter = True
 
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha * math.sqrt(self.rank) if self.rslora else self.alpha
+
+    @property
+    def trains_whole_layers(self) -> bool:
+        return bool(self.modules_to_save) or self.vision != "frozen"
+
     def adapted(self, linear: Sequence[str], experts: Experts, saved: Collection[str]) -> Targets:
         """Return the linear layers and MoE expert tensors that get an adapter, leaving out `modules_to_save`."""
         experts = Experts() if self.legacy_experts else experts

@@ -15,6 +15,7 @@ from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sequences import TokenSequence
 from ftpipe.objectives.grpo import MAX_NEW_TOKENS, TEMPERATURE
 from ftpipe.pipeline.errors import InputError
+from ftpipe.training.default_rules import DISTILLATION
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import (
     CANDIDATES,
@@ -45,6 +46,7 @@ class Distill(Objective):
     temperature: float
     max_new_tokens: int | None
 
+    default_rules = DISTILLATION
     metrics = MetricSet(
         (
             Metric("token_loss", "token loss"),

@@ -7,7 +7,8 @@ import numpy as np
 
 from ftpipe.data.rows.row_types import PAIR
 from ftpipe.pipeline.errors import InputError
-from ftpipe.training.objective import Array, LearningRates, LossBatch, LossForm, Objective, with_defaults
+from ftpipe.training.default_rules import PREFERENCE
+from ftpipe.training.objective import Array, LossBatch, LossForm, Objective, with_defaults
 from ftpipe.training.objective_metrics import Metric, Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, ReferenceLogProbs
 
@@ -26,7 +27,7 @@ class Dpo(Objective):
 
     row_kind = PAIR
     loss_form = LossForm.ROW_SUMS
-    learning_rates = LearningRates(adapter=2e-5, full=1e-6)
+    default_rules = PREFERENCE
     metrics = MetricSet(
         (Metric("reward_accuracy", "accuracy", is_share=True), Metric("reward_margin", "margin")),
         secondary="reward_accuracy",

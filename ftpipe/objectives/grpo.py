@@ -15,11 +15,11 @@ from ftpipe.data.rows.row_types import PROMPT
 from ftpipe.pipeline.progress import shortened
 from ftpipe.pipeline.setting_declarations import build_from
 from ftpipe.scorers.rewards import without_folders
+from ftpipe.training.default_rules import REINFORCEMENT
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import (
     Array,
     Example,
-    LearningRates,
     LossBatch,
     Notes,
     Objective,
@@ -51,7 +51,7 @@ class Grpo(Objective):
     mask_cut_off: bool
 
     row_kind = PROMPT
-    learning_rates = LearningRates(adapter=1e-5, full=1e-6)
+    default_rules = REINFORCEMENT
     metrics = MetricSet(
         (
             REWARD,

@@ -10,10 +10,10 @@ from ftpipe.data.rows.row_types import LABELLED
 from ftpipe.data.sequences import Row
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
+from ftpipe.training.default_rules import PREFERENCE
 from ftpipe.training.objective import (
     Array,
     Example,
-    LearningRates,
     LossBatch,
     Notes,
     Objective,
@@ -40,7 +40,7 @@ class Kto(Objective):
     undesirable_weight: float | None
 
     row_kind = LABELLED
-    learning_rates = LearningRates(adapter=2e-5, full=1e-6)
+    default_rules = PREFERENCE
     metrics = MetricSet(
         _METRICS,
         secondary="reward_margin",

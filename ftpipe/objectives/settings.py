@@ -22,9 +22,6 @@ OBJECTIVES: dict[str, type[Objective]] = {
 }
 
 
-_RATES = "; ".join(
-    f"`{name}` {each.learning_rates.adapter} and {each.learning_rates.full}" for name, each in OBJECTIVES.items()
-)
 SAMPLED_ANSWERS = Condition(
     "an objective that samples answers", "where the student writes nothing", "add objective.on_policy=true"
 )
@@ -44,8 +41,7 @@ def _reward(name: str) -> Condition:
 class ObjectiveSettings:
     name: str = setting(
         "sft",
-        "Chosen with `objective=`. It sets the default `train.lr`. The two rates are for an adapter and for training "
-        f"without one: {_RATES}.",
+        "Chosen with `objective=`. The [default rate and length](training.md#chosen-settings) depend on it.",
         "train",
         choices=tuple(OBJECTIVES),
     )

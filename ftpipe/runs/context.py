@@ -31,13 +31,13 @@ from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.pipeline.setting_declarations import spec_of
 from ftpipe.runs.chaining import model_of
-from ftpipe.runs.run import Run
+from ftpipe.runs.run import ChosenSetting, Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
 from ftpipe.training.settings import TrainSettings
 
 Found = TypeVar("Found")
-_LENGTH_SETTINGS = ("train.max_steps", "train.epochs", "train.batch_size", "train.length_groups")
+_LENGTH_SETTINGS = ("train.max_steps", "train.batch_size", "train.length_groups")
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,15 @@ class Context:
     given: frozenset[str] = frozenset()
     # The stored run that the command means, as it was before the command. See `stages/run_identity.py`.
     same_run: Run | None = None
+    # The command's `train` settings, until rules have filled in the open ones. See `stages/chosen_settings.py`.
+    unresolved_train: TrainSettings | None = None
+    chosen: Mapping[str, ChosenSetting] = field(default_factory=dict)
+
+    def with_train_settings(self, train: TrainSettings, chosen: Mapping[str, ChosenSetting]) -> "Context":
+        """Return a copy with these final `train` settings. It shares the files, device and code already looked up."""
+        resolved = replace(self, config=replace(self.config, train=train), unresolved_train=None, chosen=chosen)
+        vars(resolved).update(vars(self) | vars(resolved))
+        return resolved
 
     @cached_property
     def store(self) -> Store:
@@ -156,6 +165,7 @@ class Context:
         data_store = _DryRunStore if self.is_dry_run else Store
         # Length groups are cut from all the rows, so any row can come first.
         is_bounded = not train.length_groups
+        length = {key: value for key, value in spec_of(config, "bound").items() if key in _LENGTH_SETTINGS}
         return DataRequest(
             data=config.data,
             model_settings=config.model,
@@ -165,7 +175,8 @@ class Context:
             objective=config.objective,
             seed=config.seed if train.shuffle else None,
             max_rows=train.max_steps * train.batch_size if train.max_steps and is_bounded else None,
-            length_settings={key: value for key, value in spec_of(config, "bound").items() if key in _LENGTH_SETTINGS},
+            # A run by epochs reads all the rows, whatever its length and batch size turn out to be.
+            length_settings=length if train.max_steps else None,
         )
 
     @property

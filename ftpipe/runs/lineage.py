@@ -16,7 +16,7 @@ from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.shared_recipe import recipe_of_run
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, damage_to, digests_as_saved, read_state
-from ftpipe.training.objective_metrics import best_step, has_stalled
+from ftpipe.training.objective_metrics import has_stalled, step_to_export
 from ftpipe.training.schedule import Batches, learning_rate
 from ftpipe.training.settings import TrainSettings
 
@@ -36,6 +36,8 @@ _MAY_CHANGE = (
     "train.adam_",
     "train.router_loss",
     "train.result",
+    "train.best_tolerance",
+    "train.eval_subset",
     "device.kind",
     "device.precision",
     "model.trust_remote_code",
@@ -159,7 +161,7 @@ class Continuation:
                 raise _damaged(checkpoint, "a file has changed")
 
     def _best(self, config: Config) -> int | None:
-        return best_step(self.state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
+        return step_to_export(self.state.history, config.train, by_score=config.eval.by_score)
 
     def _nothing_left(self, train: TrainSettings) -> InputError:
         length = f"train.max_steps={train.max_steps}" if train.max_steps else f"train.epochs={train.epochs:g}"

@@ -126,16 +126,29 @@ def saved_settings(
     return saved, frozenset(given & saved.keys())
 
 
+def assumed_settings(current: Values) -> Values:
+    """Return the settings that a release gave the current command, for a run whose own cannot be read."""
+    unset = {key: value for key, value in _defaults_now_chosen(current).items() if current[key] is None}
+    return current | unset | ({"train.epochs": None} if current["train.max_steps"] else {})
+
+
+def _defaults_now_chosen(values: Values) -> Values:
+    """Return the releases' fixed defaults of the settings that rules choose today."""
+    adapter_rate, full_rate = _RATES.get(values["objective.name"], (2e-4, 2e-5))
+    return {
+        "train.lr": full_rate if values["method.name"] in ("full", "osft") else adapter_rate,
+        "train.epochs": 1.0,
+        "train.result": "best" if values.get("train.early_stopping") else "last",
+    }
+
+
 def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFiles) -> tuple[Values, set[str]]:
     """Reconstruct an old run's effective settings, and the names of the non-default settings."""
     values = _DEFAULTS | values
     objective, loss = values["objective.name"], values["objective.loss"]
-    adapter_rate, full_rate = _RATES.get(objective, (2e-4, 2e-5))
     defaults = _DEFAULTS | {
-        "train.lr": full_rate if values["method.name"] in ("full", "osft") else adapter_rate,
-        "train.epochs": 1.0,
+        **_defaults_now_chosen(values),
         "train.warmup_ratio": 0.0 if values["train.schedule"] == "constant" else 0.05,
-        "train.result": "best" if values.get("train.early_stopping") else "last",
         "objective.beta": 0.0 if objective == "grpo" else 2.0 if loss == "simpo" else 0.1,
         "objective.sft_weight": 1.0 if loss == "orpo" else 0.0,
         "objective.temperature": 1.0,

@@ -63,6 +63,11 @@ class Identity(TypedDict):
     tokens: dict[str, str]
 
 
+class ChosenSetting(TypedDict):
+    value: Any
+    reason: str
+
+
 class RunRecord(TypedDict, total=False):
     """The schema of run.json. It is public, so fields may be added but never removed.
 
@@ -75,6 +80,8 @@ class RunRecord(TypedDict, total=False):
     command: str
     train_key: str
     identity: Identity
+    # The settings that the user left to a rule, by key.
+    chosen: dict[str, ChosenSetting]
     stages: dict[str, StageRecord]
     seconds: float
     # The folder that the config's relative paths refer to.

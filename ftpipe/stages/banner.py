@@ -1,5 +1,6 @@
 """Prints a summary of the loaded model before training, based on the model itself and not on the settings."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
@@ -8,6 +9,8 @@ from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.inference.loader import ModelLoader
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.progress import count
+from ftpipe.runs.run import ChosenSetting
+from ftpipe.stages.chosen_settings import describe_chosen
 
 _IMAGES = {
     "frozen": "the vision tower and the projector are frozen, so each image is encoded once",
@@ -16,8 +19,8 @@ _IMAGES = {
 }
 
 
-def print_banner(loader: ModelLoader) -> None:
-    """Print the model, device, trainable parameters and speed optimizations. Warn of layers that won't train."""
+def print_banner(chosen: Mapping[str, ChosenSetting], loader: ModelLoader) -> None:
+    """Print the model, device, trainable parameters, fast paths and chosen settings. Warn of layers that stay idle."""
     spec, info, execution = loader.spec, loader.info(), loader.backend.execution
     device, reporter = spec.device, spec.reporter
     trainable, total, rows = info["trainable_parameters"], info["parameters"], info["trained_token_rows"]
@@ -38,6 +41,7 @@ def print_banner(loader: ModelLoader) -> None:
         else "none: the plain path",
         "kernels": _refused_kernels(info.get("refused_kernels") or {}),
         "checked": _device_check(info),
+        "chosen": describe_chosen(chosen, indent=12),
     }
     reporter.info("\n".join(f"  {label:<9} {text}" for label, text in lines.items() if text))
     if device.count > 1 and not spec.engine.is_distributed:

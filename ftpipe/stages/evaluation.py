@@ -206,10 +206,23 @@ class HeldOut:
             model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {weights_in_words(model)}")
         return evaluation
 
+    def evaluate_during_training(self, model: LoadedModel) -> Evaluation:
+        """Evaluate the weights in training, on the part of the held-out rows that train.eval_subset allows."""
+        config, rows = self._runtime.context.config, self.rows
+        if not (rows and (size := config.train.eval_subset)):
+            return self.evaluate(model)
+        rows = replace(rows, examples=rows.examples.subset(_evenly_spaced(len(rows.examples), size)))
+        if scoring := self._scoring if config.eval.by_score else None:
+            questions = [scoring.questions[at] for at in _evenly_spaced(len(scoring.questions), size)]
+            scoring = replace(scoring, questions=questions)
+        return evaluate(model, rows, scoring)
+
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         """Return the held-out metrics to log in metrics.jsonl for a training step."""
         line: dict[str, Any] = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
-        return line | ({"eval_score": evaluation.score, "eval_scorer": self.scorer_identity} if self._scoring else {})
+        if evaluation.score is not None:
+            line |= {"eval_score": evaluation.score, "eval_scorer": self.scorer_identity}
+        return line
 
     def sample_answers(self, model: LoadedModel, evaluation: Evaluation) -> list[dict[str, Any]]:
         """Return the first train.show_answers held-out prompts, each with the model's generated answer."""
@@ -251,6 +264,12 @@ class HeldOut:
                     record["scoring"] = record_scores(scoring, before, after, folder.path, "held-out")
         if self.rows and after:
             folder.update(**self._runtime.objective.metrics.to_record(before.metrics, after.metrics))
+
+
+def _evenly_spaced(total: int, most: int) -> list[int]:
+    """Return at most `most` indices below `total`. They are spread out, since an evaluation file may be sorted."""
+    size = min(total, most)
+    return [at * total // size for at in range(size)]
 
 
 def paired_answers(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> list[dict[str, Any]]:

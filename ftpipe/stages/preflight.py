@@ -98,8 +98,10 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
 def check_output(context: Context) -> None:
     """Raise if the output folder holds another run, or if a text-only model cannot be exported as requested."""
     path = folder_for(context)
-    # A vision model's key also holds the images, so whether the folder has this very run is known after tokenizing.
-    if not (context.data.processor and "train_key" in Run(path).record):
+    # The key may also hold images, or settings that follow from the rows. Whether a folder with the same data has this
+    # very run is then known only after tokenizing.
+    is_key_final = not (context.data.processor or context.unresolved_train)
+    if is_key_final or Run(path).record.get("data_fingerprint") != context.data.fingerprints:
         RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
     if context.config.until == "export" and not context.data.processor:
         check_exports(context, path)

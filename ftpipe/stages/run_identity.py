@@ -18,6 +18,7 @@ from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.cache_store import KEY, Task
 from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.progress import Reporter
 from ftpipe.pipeline.setting_declarations import keyed_values, settings_of, shown, spec_of, value_of, with_values
 from ftpipe.runs import migrations
 from ftpipe.runs.context import Context
@@ -27,6 +28,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.stages.tokenize import evaluation_key, recorded_tokens, rows_key, tokenizer_inputs
 from ftpipe.training.checkpoints import TrainingState
+from ftpipe.training.default_rules import open_settings
 
 Values = dict[str, Any]
 
@@ -42,12 +44,15 @@ def as_same_run(context: Context) -> Context:
         return context
     # A missing file is reported before anything is downloaded.
     _ = context.data.sources, context.data.eval_sources
-    current = _training_settings(context)
+    current, left_open = _training_settings(context), open_keys(context)
     identities = [(run, *_saved_settings(run, context, current)) for run in runs]
     # A run that this very command began comes before one that happens to have the same values.
     for run, saved, given in sorted(identities, key=lambda each: len(each[2] - context.given)):
-        changed = _changed_defaults(context, current, saved, given | context.given)
-        if changed is None or not _may_keep_its_device(context, run):
+        # A rule's choice is a default only for a command that leaves it to the rule too. So typing the length that was
+        # chosen does not mean a run that stops early.
+        fixed = given | context.given | (run.record.get("chosen", {}).keys() - left_open)
+        changed = _changed_defaults(context, current, saved, fixed)
+        if changed is None or given & left_open or not _may_keep_its_device(context, run):
             continue
         # Where the precision is `auto`, the context takes it from the run.
         config = with_values(context.config, {key: changed[key] for key in changed.keys() - {"device.precision"}})
@@ -56,14 +61,25 @@ def as_same_run(context: Context) -> Context:
             continue
         if held_out := _held_out_by_earlier_rule(same, run):
             same, changed = replace(same, config=with_values(config, held_out)), changed | held_out
-        kept = [f"{key}={shown(value)} (now {shown(current[key])})" for key, value in changed.items() if key in current]
-        if kept:
-            context.reporter.warn(
-                f"{run.path} was begun under other defaults, and keeps them: {', '.join(kept)}. "
-                "For a new run with today's defaults, choose another output=DIR."
-            )
+        # The open settings are compared once the rules have chosen them.
+        kept = {key: (value, current[key]) for key, value in changed.items() if key in current.keys() - left_open}
+        warn_of_kept_defaults(context.reporter, run, kept)
         return same
     return context
+
+
+def open_keys(context: Context) -> set[str]:
+    """Return the keys of the settings that the command leaves to a rule."""
+    return {f"train.{name}" for name in open_settings(context.config.train, context.given)}
+
+
+def warn_of_kept_defaults(reporter: Reporter, run: Run, kept: dict[str, tuple[Any, Any]]) -> None:
+    """Name the defaults that have changed since a run was begun. `kept` has the run's value and today's, by key."""
+    if listed := ", ".join(f"{key}={shown(own)} (now {shown(now)})" for key, (own, now) in kept.items()):
+        reporter.warn(
+            f"{run.path} was begun under other defaults, and keeps them: {listed}. "
+            "For a new run with today's defaults, choose another output=DIR."
+        )
 
 
 def train_task(context: Context) -> Task:
@@ -181,7 +197,7 @@ def _saved_settings(run: Run, context: Context, current: Values) -> tuple[Values
     """Return a run's saved training settings, and the keys of those that its user set explicitly."""
     saved = migrations.saved_settings(run.record, lambda: run.values, current, context.model)
     # If its config.yaml is lost or edited, only its inputs can tell.
-    return saved or (current, context.given)
+    return saved or (migrations.assumed_settings(current), context.given)
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:

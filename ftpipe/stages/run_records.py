@@ -34,6 +34,8 @@ def claim_folder(context: Context, folder: RunWriter, command: str) -> None:
     folder.update(
         command=command,
         identity=identity_of(context),
+        # Finishing a sweep's stopped trial gives every setting, but does not change who chose it.
+        chosen={**folder.record.get("chosen", {}), **context.chosen},
         lineage=lineage or lineage_of(context),
         device=context.device.kind,
         precision=context.device.precision,
@@ -76,7 +78,8 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
     """Write metrics.jsonl, the checkpoints and the totals. Return the train stage's summary line."""
     settings, is_cached = context.config.train, entry.status == "cached"
     final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
-    state, is_scored = read_state(final), bool(held_out.scorer_identity)
+    state = read_state(final)
+    is_scored = bool(held_out.scorer_identity) and not settings.eval_subset
     keep_current_figures(context, state, held_out.scorer_identity)
     if after.metrics and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
         what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")
@@ -85,7 +88,9 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
             "To train it again, choose another cache= and output=."
         )
     exported_step = state.step if chosen == final else read_state(chosen).step
-    state.history[exported_step - 1] |= held_out.metrics(after)
+    line = state.history[exported_step - 1]
+    # A curve that was measured on a subset of the rows keeps its own figures, so that its points can be compared.
+    line |= (held_out.metrics(after) | line) if settings.eval_subset else held_out.metrics(after)
     folder.write_metrics(state.history)
     if settings.keep_final_checkpoint:
         folder.publish(final, CHECKPOINT)

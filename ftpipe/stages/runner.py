@@ -22,6 +22,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Status
 from ftpipe.stages.bound import Bounded, bound
+from ftpipe.stages.chosen_settings import with_chosen_settings
 from ftpipe.stages.evaluation import held_out_scoring
 from ftpipe.stages.export import export, peek_exports
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
@@ -74,6 +75,23 @@ class RunState:
     tokenized: Tokenized = field(init=False)
     trained: Trained = field(init=False)
 
+    @property
+    def usable_rows(self) -> int:
+        """Return the number of training rows. It is an estimate if only a sample of them was tokenized."""
+        rows, read = len(self.tokenized.train), self.tokenized.sampled_rows
+        if not read:
+            return rows
+        available, target = self.bounded.train.length, self.bounded.target
+        usable = round(rows * available / read) if available else target or 0
+        return min(target or usable, usable)
+
+    def choose_settings(self) -> None:
+        """Fill in the settings that were waiting for the rows to be counted."""
+        held_out = len(self.tokenized.evaluation or ())
+        if held_out and self.tokenized.sampled_rows:
+            held_out = self.bounded.entry.result["eval_rows"]
+        self.context = with_chosen_settings(self.context, self.usable_rows, held_out)
+
     def finish(self, stage: str, entry: Entry, summary: str) -> None:
         """Store a finished stage's cache entry, and print the stage's summary line."""
         self.entries[stage] = entry
@@ -98,6 +116,7 @@ def _tokenize(state: RunState) -> None:
     state.tokenized = tokenize(state.context.data, state.prepared, state.bounded)
     state.finish("tokenize", state.tokenized.entry, state.tokenized.summary)
     check_tokenized(state.context, state.tokenized, state.options.halving_share)
+    state.choose_settings()
 
 
 def _train(state: RunState) -> None:
@@ -126,6 +145,7 @@ def _preview_tokenize(state: RunState) -> Preview:
     else:
         state.tokenized = tokenize_sample(context.data, state.prepared, state.bounded, state.scratch)
         check_tokenized(context, state.tokenized, halving_share=None)
+        state.choose_settings()
     return preview
 
 
@@ -153,16 +173,19 @@ def stages_until(last: str) -> tuple[Stage, ...]:
 def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
     """Run the stages up to the `until` setting. Return run.json's content, plus the run folder as `path`."""
     started, config, share = time.perf_counter(), context.config, options.halving_share
+    # Only the first node counts the rows and has the run folder, so the nodes compare what the command itself says.
+    commanded = context.with_train_settings(context.unresolved_train, {}) if context.unresolved_train else context
     if config.engine.node_rank and config.trains:
-        return serve_as_node(context, train_task(context))
+        return serve_as_node(commanded, train_task(commanded))
     check_output(context)
     # Other nodes join now, so that they do not time out while this one tokenizes, and hear of its errors.
-    with worker_group(context, train_task(context)) as workers:
+    with worker_group(commanded, train_task(commanded)) as workers:
         state = RunState(context, options, workers)
         for stage in stages_until(config.until):
             if not stage.needs_folder:
                 stage.run(state)
 
+        context = state.context
         folder = RunWriter(folder_for(context), context.store.digests, context.reporter)
         # Taking the folder's lock already writes there.
         folder.refuse_others(train_task(context).key)

@@ -22,7 +22,7 @@ from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import Checkpoints, TrainingState, read_state
 from ftpipe.training.loop import Loop
 from ftpipe.training.objective import ExampleSet
-from ftpipe.training.objective_metrics import best_step
+from ftpipe.training.objective_metrics import step_to_export
 from ftpipe.training.schedule import Batches, LossScale, TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
 
@@ -109,7 +109,7 @@ class Trainer:
 
         if self.last_step < self.batches.steps and state.step >= self.last_step:
             raise Paused(state.step if state.step == self.last_step else None, checkpoints.path(state.step))
-        best = best_step(state.history, by_score=config.eval.by_score) if config.train.result == "best" else None
+        best = step_to_export(state.history, config.train, by_score=config.eval.by_score)
         return {
             "checkpoint": checkpoints.path(state.step).name,
             "chosen": checkpoints.whole(best or state.step).name,
@@ -172,7 +172,7 @@ class Trainer:
             ).run(self.last_step)
 
     def _evaluate_live(self, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
-        evaluation = self.held_out.evaluate(self.model.live(check))
+        evaluation = self.held_out.evaluate_during_training(self.model.live(check))
         return self.held_out.metrics(evaluation), evaluation.score_as_text
 
 

@@ -6,6 +6,7 @@ Evaluations are cached separately from training, so changing the evaluation data
 import time
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 from ftpipe.data.prompt_format import PromptFormat
@@ -60,7 +61,8 @@ def train_and_evaluate(
     will_train = context.store.peek(train_task(context))[0] != "cached"
     estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
 
-    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=print_banner)
+    banner = partial(print_banner, context.chosen)
+    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=banner)
     model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
         runtime.set_up(tokenized.train, folder, will_train=will_train)

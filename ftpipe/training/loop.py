@@ -17,7 +17,7 @@ from ftpipe.training.checkpoints import Checkpoints, SaveClock, TrainingState
 from ftpipe.training.evaluation import step_metrics
 from ftpipe.training.micro_batch_planner import plan_step
 from ftpipe.training.objective import Example, ExampleSet, StepExamples
-from ftpipe.training.objective_metrics import best_step, has_stalled, is_evaluated
+from ftpipe.training.objective_metrics import has_stalled, is_evaluated, step_to_export
 from ftpipe.training.objective_needs import Policy
 from ftpipe.training.schedule import Batches, LossScale, learning_rate, overflow_advice
 from ftpipe.training.settings import TrainSettings
@@ -248,7 +248,7 @@ class Loop:
         return is_evaluated(self.state.history[-1]) and self._best() == step
 
     def _best(self) -> int | None:
-        return best_step(self.state.history, by_score=self.by_score) if self.train.result == "best" else None
+        return step_to_export(self.state.history, self.train, by_score=self.by_score)
 
     def _is_due(self, interval: float | str | None, step: int) -> bool:
         if isinstance(interval, int):

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from ftpipe.data.rows.row_types import COMPLETION, PAIR
 from ftpipe.data.sequences import Row
+from ftpipe.training.default_rules import SUPERVISED, ObjectiveRules
 from ftpipe.training.objective_metrics import Metrics, MetricSet
 from ftpipe.training.objective_needs import Need, Policy, Sampler
-from ftpipe.training.schedule import TokenRows
+from ftpipe.training.schedule import SelectedRows, TokenRows
 
 # An array of NumPy, torch or MLX.
 Array = Any
@@ -94,11 +95,6 @@ class LossForm(Enum):
     GENERAL = auto()
 
 
-class LearningRates(NamedTuple):
-    adapter: float
-    full: float
-
-
 class Notes(NamedTuple):
     """A message and a warning to print before training, about how the objective will treat the user's data."""
 
@@ -114,8 +110,8 @@ class Objective(ABC):
     """
 
     loss_form: ClassVar[LossForm] = LossForm.GENERAL
-    # The defaults of `train.lr`.
-    learning_rates: ClassVar[LearningRates] = LearningRates(adapter=2e-4, full=2e-5)
+    # How the default learning rate and length are chosen for it.
+    default_rules: ClassVar[ObjectiveRules] = SUPERVISED
     metrics: ClassVar[MetricSet] = MetricSet()
 
     @property
@@ -226,6 +222,10 @@ class ExampleSet:
 
     def take(self, indices: Iterable[int]) -> list[Example]:
         return [self._example(index) for index in indices]
+
+    def subset(self, indices: Sequence[int]) -> "ExampleSet":
+        reference = None if self.reference_log_probs is None else self.reference_log_probs[list(indices)]
+        return ExampleSet(SelectedRows(self.rows, indices), self.objective, reference)
 
     def _example(self, index: int) -> Example:
         row, reference = self.rows.row(index), self.reference_log_probs

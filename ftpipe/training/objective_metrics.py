@@ -131,21 +131,40 @@ def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, floa
     return -figures.get("eval_score", -math.inf) if by_score else cost, cost
 
 
-def best_step(history: list[dict[str, Any]], *, by_score: bool = False) -> int | None:
-    """Return the evaluated step with the best held-out metrics, or None if no step was evaluated."""
-    standings = _standings(history, by_score)
-    return min(standings)[-1] if standings else None
+def best_step(history: list[dict[str, Any]], *, by_score: bool = False, tolerance: float | None = None) -> int | None:
+    """Return the evaluated step with the best held-out metrics, or None if no step was evaluated.
+
+    With a `tolerance`, it is the last step that gives back at most that share of the gain since the first evaluation.
+    A further evaluation either becomes the best or changes nothing, so only one earlier checkpoint need be kept.
+    """
+    if not (standings := _standings(history, by_score)):
+        return None
+    if tolerance is None:
+        return min(standings)[-1]
+    first, lowest = standings[0][0], min(standings)[0]
+    return max(step for cost, _, step in standings if cost <= lowest + tolerance * (first - lowest))
+
+
+def step_to_export(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool) -> int | None:
+    """Return the best step so far if that is to be the result, and otherwise None."""
+    return best_step(history, by_score=by_score, tolerance=train.best_tolerance) if train.result == "best" else None
 
 
 def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool = False) -> bool:
     """Say whether to stop early because the held-out metrics have stopped improving."""
     # Only the history may decide this, so that a resumed run stops at the same step.
+    standings = _standings(history, by_score)
+    if train.early_stopping is None or not standings:
+        return False
+    if train.best_tolerance and train.early_stopping_delta is None:
+        best = best_step(history, by_score=by_score, tolerance=train.best_tolerance) or 0
+        return sum(step > best for _, _, step in standings) >= train.early_stopping
     lowest, waited = float("inf"), 0
-    for cost, _, _ in _standings(history, by_score):
+    for cost, _, _ in standings:
         waited += 1
         if cost < lowest - (train.early_stopping_delta or 0):
             lowest, waited = cost, 0
-    return train.early_stopping is not None and waited >= train.early_stopping
+    return waited >= train.early_stopping
 
 
 def _standings(history: list[dict[str, Any]], by_score: bool) -> list[tuple[float, float, int]]:

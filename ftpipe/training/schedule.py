@@ -1,7 +1,7 @@
 """What each training step uses: its rows (epochs, shuffling, length groups), learning rate and fp16 loss scale."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -43,6 +43,27 @@ class MappedRows:
 
     def lengths(self) -> NDArray[np.int64]:
         return self.source.lengths()
+
+
+@dataclass(frozen=True)
+class SelectedRows:
+    """The rows of a dataset that are at `indices`."""
+
+    source: TokenRows
+    indices: Sequence[int]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def row(self, index: int) -> Row:
+        return self.source.row(self.indices[index])
+
+    def lengths(self) -> NDArray[np.int64]:
+        return self.source.lengths()[list(self.indices)]
+
+    @property
+    def longest(self) -> int:
+        return self.source.longest
 
 
 class Batches:

@@ -1,7 +1,8 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ftpipe.data.settings import EVAL_ROWS, EVALUATION
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
 from ftpipe.pipeline.unused_settings import not_with, only_with
 
@@ -10,6 +11,9 @@ ROUTER_LOSS = Condition(
     "a model with a load-balancing loss",
     "on model.name={model}, for which transformers defines no load-balancing loss. It has no routers, or balances them "
     "in another way",
+)
+STEERING = Condition(
+    "early stopping or `train.result=best`", "where the last step is the result", "add train.result=best"
 )
 _IN_FP16 = [only_with("device.precision", "fp16")]
 _DYNAMIC_SCALE = [*_IN_FP16, only_with("train.loss_scale", "dynamic")]
@@ -22,8 +26,8 @@ class TrainSettings:
     )
     epochs: float | None = setting(
         None,
-        "The number of passes over the data. If `train.max_steps` is unset too, it is 1.",
-        "bound",
+        "The number of passes over the data. If `train.max_steps` is unset too, the length is [chosen from the "
+        "data](training.md#chosen-settings).",
         "train",
         above=0,
         excludes="train.max_steps",
@@ -40,7 +44,13 @@ class TrainSettings:
         CONTENT,
         excludes="train.continue_from",
     )
-    batch_size: int = setting(8, "Rows in one optimizer step.", "bound", "train", at_least=1)
+    batch_size: int = setting(
+        8,
+        "Rows in one optimizer step. If the length is unset too, small data gets a smaller batch.",
+        "bound",
+        "train",
+        at_least=1,
+    )
     shuffle: bool = setting(True, "Shuffle the rows, anew in each epoch.", "bound", "train")
     length_groups: int | None = setting(
         None,
@@ -57,7 +67,13 @@ class TrainSettings:
         "when a CUDA GPU is full.",
         "train",
     )
-    lr: float | None = setting(None, "The peak learning rate. Unset: see `objective.name`.", "train", above=0)
+    lr: float | None = setting(
+        None,
+        "The peak learning rate. Unset, it is [chosen](training.md#chosen-settings) from the model, the method, the "
+        "objective and the number of steps.",
+        "train",
+        above=0,
+    )
     schedule: Literal["cosine", "linear", "constant", "wsd"] = setting(
         "cosine",
         "How the learning rate decays after warm-up. `wsd` holds it constant, then decays it linearly.",
@@ -150,17 +166,27 @@ class TrainSettings:
     log_every: int = setting(10, "Steps between progress lines in a log.", RUNTIME, at_least=1)
     eval_every: int | float | Literal["epoch"] | None = setting(
         None,
-        "The number of steps between evaluations. A number below 1 is a share of an epoch. Unset: only before and "
-        "after training.",
+        "The number of steps between evaluations. A number below 1 is a share of an epoch. Unset, it is chosen if "
+        "evaluations decide when to stop or what to export. Otherwise they come only before and after training.",
         RUNTIME,
         above=0,
         needs=[EVALUATION, EVAL_ROWS],
     )
-    early_stopping: int | None = setting(
+    eval_subset: int | None = setting(
         None,
-        "Stop after this many consecutive evaluations without a better held-out loss or score.",
+        "Keeps evaluations during training quick: they read at most this many held-out rows, and score answers only "
+        "for `eval.select_by=score`. Unset, it is chosen wherever `train.eval_every` is.",
         "train",
         at_least=1,
+        needs=[not_with("train.eval_every", None, fix="add that"), EVALUATION],
+    )
+    early_stopping: int | None = setting(
+        None,
+        "Stop after this many consecutive evaluations without a better held-out loss or score. Unset, it is chosen if "
+        "the length is. Set it to null to turn that off.",
+        "train",
+        at_least=1,
+        needs=[EVALUATION, EVAL_ROWS],
     )
     early_stopping_delta: float | None = setting(
         None,
@@ -170,7 +196,20 @@ class TrainSettings:
         needs=[not_with("train.early_stopping", None, fix="add that")],
     )
     result: Literal["last", "best"] | None = setting(
-        None, "Which checkpoint is exported. Unset: `best` with early stopping, else `last`.", "train"
+        None,
+        "Which checkpoint is exported. Unset: `best` with early stopping, or if the length is chosen and rows are held "
+        "out. Otherwise `last`.",
+        "train",
+        needs=[replace(each, for_values=("best",)) for each in (EVALUATION, EVAL_ROWS)],
+    )
+    best_tolerance: float | None = setting(
+        None,
+        "A later step counts as the best if it gives back at most this share of the gain since the first evaluation. "
+        "Unset, it is chosen if the length and the stopping are.",
+        "train",
+        above=0,
+        below=1,
+        needs=[EVALUATION, STEERING],
     )
     show_answers: int = setting(
         0,
@@ -196,6 +235,14 @@ class TrainSettings:
     @property
     def betas(self) -> tuple[float, float]:
         return self.adam_beta1, self.adam_beta2
+
+    @property
+    def has_length(self) -> bool:
+        return self.max_steps is not None or self.epochs is not None
+
+    def check_rates(self) -> None:
+        if self.lr is not None and self.min_lr > self.lr:
+            raise InputError(f"train.min_lr={self.min_lr} is above train.lr={self.lr}. Lower it.")
 
     @property
     def is_steered_by_evaluation(self) -> bool:

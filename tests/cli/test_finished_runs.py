@@ -11,7 +11,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ftpipe.cli.main import main
-from ftpipe.pipeline.errors import InputError
 from tests.plain import mean_loss, plain_rows
 from tests.support import chat_rows, write_rows
 from tests.training.test_resume import at_step, crash
@@ -160,5 +159,3 @@ def test_a_gain_below_the_delta_does_not_count(pipeline):
     settings = ["train.max_steps=6", "train.eval_every=1", "train.early_stopping=2", "until=train"]
     assert len(pipeline.run(*settings).metrics) == 6
     assert len(pipeline.run(*settings, "train.early_stopping_delta=1").metrics) == 3
-    with pytest.raises(InputError, match="needs evaluations during training"):
-        pipeline.run("train.result=best")

@@ -12,13 +12,13 @@ def test_defaults(config):
     found = config("data.path=mine.jsonl")
     assert found.model.name == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert (found.method.name, found.method.rank, found.method.alpha, found.method.dropout) == ("lora", 16, 32, 0)
-    assert (found.device.kind, found.train.epochs, found.train.lr) == ("auto", 1, 2e-4)
+    assert (found.device.kind, found.train.epochs, found.train.lr) == ("auto", None, None)
     assert (found.export.formats, found.cache, found.data_cache) == (["adapter"], ".ftpipe", ".ftpipe")
 
 
 def test_defaults_that_follow_other_settings(config):
     full = config("method=full", "train.schedule=constant")
-    assert (full.export.formats, full.train.lr, full.train.warmup_ratio) == (["merged"], 2e-5, 0)
+    assert (full.export.formats, full.train.warmup_ratio) == (["merged"], 0)
     os.environ["FTPIPE_CACHE"] = "elsewhere"
     assert (config().cache, config().data_cache, config("cache=mine").cache) == ("elsewhere", "elsewhere", "mine")
 

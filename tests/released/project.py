@@ -134,14 +134,18 @@ def assert_recognizes_keys(keys):
     """The migration computes the train key that a release gave each of these commands."""
     from ftpipe.config.compose import compose
     from ftpipe.config.hydra_app import HydraApp
+    from ftpipe.pipeline.setting_declarations import keyed_values, with_values
     from ftpipe.reports.console import Display
     from ftpipe.runs.context import Context
+    from ftpipe.runs.migrations import assumed_settings
     from ftpipe.stages.run_identity import _command_inputs
 
     assert len(keys) >= 12
     for line, released in keys.items():
         rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
         config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
+        assumed = assumed_settings(keyed_values(config))
+        config = with_values(config, {key: assumed[key] for key in ("train.lr", "train.epochs", "train.result")})
         computed = _command_inputs(Context(config, Display("error")))
         assert released["train"] in computed.released_train_keys(vars(config.method), {}), line
         # A run's key may hold the targets in the order of an earlier run, which only a deleted cache knew.

@@ -28,12 +28,12 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("released")
 CHANGES = {
-    "LearningRates(adapter=2e-4,": "LearningRates(adapter=7e-4,",
+    "min(rate, MAX_BASE_RATE) * share": "7e-4",
     "rank: int = setting(16,": "rank: int = setting(8,",
     "\nrank: 16\n": "\nrank: 8\n",
     "alpha: float = setting(32.0,": "alpha: float = setting(8.0,",
     "\nalpha: 32.0\n": "\nalpha: 8.0\n",
-    "replace(train, epochs=1.0)": "replace(train, epochs=2.0)",
+    "Choice(float(epochs),": "Choice(2.0,",
     "DEFAULT_MAX_LENGTH = 2048": "DEFAULT_MAX_LENGTH = 1024",
     "min(rows // 10,": "min(rows // 5,",
 }

@@ -31,7 +31,7 @@ def set_defaults(defaults):
 
 @pytest.fixture
 def command(pipeline):
-    base = [line for line in pipeline.base if "max_steps" not in line]
+    base = [line for line in pipeline.base if not line.startswith(("train.max_steps", "train.lr"))]
     return [*base, "device.fast_paths=false", "until=train"]
 
 

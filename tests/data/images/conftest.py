@@ -27,5 +27,5 @@ def pictured(workspace, models):
         for at in range(12)
     ]
     write_rows(pipeline.data, rows)
-    pipeline.base += ["data.eval_rows=2", "train.lr=3e-3"]
+    pipeline.base = pipeline.overrides("data.eval_rows=2", "train.lr=3e-3")
     return pipeline

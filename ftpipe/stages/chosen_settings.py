@@ -1,0 +1,67 @@
+"""Fills in the training settings that the user left to the rules in `training/default_rules.py`.
+
+Most rules need the number of usable rows, which is known only after tokenizing: a filter drops rows, and a document
+becomes several. Until then training's cache key is provisional, unless the command repeats a stored run.
+"""
+
+from collections.abc import Mapping
+
+from ftpipe.backends.token_budget import ModelShape
+from ftpipe.pipeline.setting_declarations import shown, value_of, with_values
+from ftpipe.pipeline.unused_settings import enforce_facts
+from ftpipe.runs.context import Context
+from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.run import ChosenSetting
+from ftpipe.stages.run_identity import warn_of_kept_defaults
+from ftpipe.training.default_rules import Choice, Choices, RunFacts, choose, needs_rows
+from ftpipe.training.settings import STEERING
+
+
+def with_chosen_settings(context: Context, rows: int = 0, held_out_rows: int = 0) -> Context:
+    """Return the context with a value for each open setting, or unchanged if the rules need `rows` and get none."""
+    if context.unresolved_train is None or (needs_rows(context.unresolved_train) and not rows):
+        return context
+    config, method = context.config, context.config.method.build()
+    facts = RunFacts(
+        objective=config.objective.build().default_rules,
+        hidden_size=ModelShape.of(context.model.config).hidden,
+        adapter_alpha=method.effective_alpha,
+        trains_whole_layers=method.trains_whole_layers,
+        rows=rows,
+        held_out_rows=held_out_rows,
+    )
+    # A stored run's values are in the config already, so its open settings are those of the command.
+    choices = choose(context.unresolved_train if context.same_run else config.train, context.given, facts)
+    if "lr" in choices and (origin := Continuation.of(config)):
+        choices["lr"] = Choice(origin.run.value("train.lr"), "as in the run that it continues")
+    if context.same_run:
+        choices = _as_begun(context, choices)
+
+    train = with_values(config.train, {name: choice.value for name, choice in choices.items()})
+    train.check_rates()
+    chosen = {f"train.{name}": ChosenSetting(value=value, reason=reason) for name, (value, reason) in choices.items()}
+    context = context.with_train_settings(train, chosen)
+    known = {key: value_of(context.config, key) for key in ("train.early_stopping", "train.eval_every")}
+    enforce_facts(context.config, {**known, STEERING: train.is_steered_by_evaluation})
+    return context
+
+
+def _as_begun(context: Context, choices: Choices) -> Choices:
+    """Return the stored run's values in place of today's choices, with a warning if they differ."""
+    assert context.same_run
+    own = {name: getattr(context.config.train, name) for name in choices}
+    changed = [name for name in choices if own[name] != choices[name].value]
+    kept = {f"train.{name}": (own[name], choices[name].value) for name in changed}
+    warn_of_kept_defaults(context.reporter, context.same_run, kept)
+    return {
+        name: Choice(own[name], "as when the run was begun") if name in changed else choice
+        for name, choice in choices.items()
+        if own[name] is not None
+    }
+
+
+def describe_chosen(chosen: Mapping[str, ChosenSetting], indent: int) -> str:
+    """List the chosen settings and their reasons in two columns. Lines after the first are indented."""
+    reasons = {f"{key}={shown(each['value'])}".removesuffix(".0"): each["reason"] for key, each in chosen.items()}
+    width = max(map(len, reasons), default=0)
+    return ("\n" + " " * indent).join(f"{setting:<{width}}  {reason}" for setting, reason in reasons.items())

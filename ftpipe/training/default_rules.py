@@ -1,0 +1,242 @@
+"""The rules that choose the learning rate, the length of a run and its evaluations, where the user sets none.
+
+They read neither the device nor the engine, so a recipe means the same everywhere. Every number that they use is here.
+"""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.setting_declarations import with_values
+from ftpipe.training.settings import TrainSettings
+
+# The base rate is that of supervised training with the default adapter. It falls with a power of the hidden size.
+BASE_RATE, BASE_HIDDEN_SIZE, HIDDEN_SIZE_POWER = 1e-3, 576, 0.535
+MAX_BASE_RATE = 1.5e-3
+# Assumed for a model whose config names no hidden size.
+FALLBACK_HIDDEN_SIZE = 4096
+# Outside this range of steps, the rate follows a power of the length, within these factors.
+SHORT_RUN, LONG_RUN, STEPS_POWER = 100, 2000, 0.25
+MAX_SHORT_RUN_FACTOR, MIN_LONG_RUN_FACTOR = 1.5, 0.5
+# With LoRA's scale of alpha / rank, the best rate hardly depends on the rank. It falls as alpha grows.
+BASE_ALPHA, ALPHA_POWER = 32, 0.5
+# Layers that train in full beside an adapter share its rate, and tolerate less.
+WHOLE_LAYERS_FACTOR = 0.3
+
+EVALUATIONS_PER_EPOCH = 2
+MIN_EVALUATIONS, MAX_EVALUATIONS = 3, 20
+# A long epoch is evaluated this often, unless that would exceed MAX_EVALUATIONS.
+STEPS_BETWEEN_EVALUATIONS = 100
+# The share of the training time that evaluations may take, and the cost of evaluating a row against training on it.
+EVALUATION_TIME_SHARE, EVALUATION_ROW_COST = 0.1, 1 / 3
+MIN_EVAL_SUBSET, MAX_EVAL_SUBSET = 32, 256
+# Training stops after an epoch without improvement, counted in evaluations and kept within these limits.
+MIN_PATIENCE, MAX_PATIENCE = 2, 4
+BEST_TOLERANCE = 0.1
+
+
+@dataclass(frozen=True)
+class ObjectiveRules:
+    """The numbers in which the rules differ between objectives."""
+
+    # Shares of the base rate: with an adapter, and when the model's own weights train.
+    adapter_rate: float
+    full_rate: float
+    # The usual number of epochs. Larger data gets fewer, down to one, so that about `target_rows` rows are read.
+    epochs: int
+    target_rows: int
+    # Small data gets a smaller batch and then more epochs, until it has `min_steps`.
+    min_steps: int
+    min_batch_size: int
+    max_epochs: int
+    # In place of `epochs` and `max_epochs` if no rows are held out, since nothing would show overfitting.
+    cautious_epochs: int
+    cautious_max_epochs: int
+
+
+SUPERVISED = ObjectiveRules(
+    adapter_rate=1.0,
+    full_rate=0.1,
+    epochs=3,
+    target_rows=9000,
+    min_steps=60,
+    min_batch_size=4,
+    max_epochs=10,
+    cautious_epochs=2,
+    cautious_max_epochs=5,
+)
+DISTILLATION = ObjectiveRules(
+    adapter_rate=0.5,
+    full_rate=0.05,
+    epochs=3,
+    target_rows=9000,
+    min_steps=60,
+    min_batch_size=4,
+    max_epochs=10,
+    cautious_epochs=2,
+    cautious_max_epochs=5,
+)
+PREFERENCE = ObjectiveRules(
+    adapter_rate=0.1,
+    full_rate=0.005,
+    epochs=2,
+    target_rows=4000,
+    min_steps=40,
+    min_batch_size=8,
+    max_epochs=4,
+    cautious_epochs=1,
+    cautious_max_epochs=2,
+)
+# Each prompt is answered several times, and anew in each epoch.
+REINFORCEMENT = ObjectiveRules(
+    adapter_rate=0.2,
+    full_rate=0.005,
+    epochs=1,
+    target_rows=1000,
+    min_steps=30,
+    min_batch_size=8,
+    max_epochs=10,
+    cautious_epochs=1,
+    cautious_max_epochs=5,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunFacts:
+    """What the rules know of a run."""
+
+    objective: ObjectiveRules
+    # 0 if it is unknown.
+    hidden_size: int
+    # The adapter's scale times its rank, which is alpha for plain LoRA. None if the model's own weights train.
+    adapter_alpha: float | None
+    trains_whole_layers: bool = False
+    # The usable training rows, and the held-out rows. They are read only if `needs_rows`.
+    rows: int = 0
+    held_out_rows: int = 0
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
+
+
+# By the name of a `train` setting.
+Choices = dict[str, Choice]
+
+
+def open_settings(train: TrainSettings, given: Collection[str] = ()) -> set[str]:
+    """Return the names of the `train` settings that a rule may choose. `given` has the keys that the user set."""
+    names = {"lr"}
+    if not train.has_length:
+        names |= {"epochs", "result"}
+        # A user who sets early stopping to null turns it off, and one who sets it up gets it as described.
+        names |= set() if "train.early_stopping" in given else {"early_stopping"}
+        if not train.is_steered_by_evaluation and train.early_stopping_delta is None:
+            names.add("best_tolerance")
+    if train.eval_every is None and (train.is_steered_by_evaluation or not train.has_length):
+        names |= {"eval_every", "eval_subset"}
+    unset = {name for name in names if getattr(train, name) is None}
+    return unset if train.has_length or "train.batch_size" in given else unset | {"batch_size"}
+
+
+def needs_rows(train: TrainSettings) -> bool:
+    """Return whether the rules must wait until the rows are counted."""
+    names = open_settings(train)
+    return bool(names - {"lr"} if train.max_steps else names)
+
+
+def choose(train: TrainSettings, given: Collection[str], facts: RunFacts) -> Choices:
+    """Return a value and its reason for each open setting that the run has a use for."""
+    names, choices = open_settings(train, given), Choices()
+
+    def take(proposed: Choices) -> TrainSettings:
+        """Accept the proposed values of open settings, and return the settings with all choices so far."""
+        choices.update({name: choice for name, choice in proposed.items() if name in names})
+        return with_values(train, {name: choice.value for name, choice in choices.items()})
+
+    sized = take(_length(train.batch_size, facts, may_shrink="batch_size" in names) if "epochs" in names else {})
+    steps = sized.max_steps or math.ceil(max(round((sized.epochs or 0) * facts.rows), 1) / sized.batch_size)
+    take({"lr": learning_rate_for(facts, steps)})
+    if not facts.held_out_rows:
+        take({"result": Choice("last", "no held-out rows could show a better step")})
+        return choices
+    every, subset = _evaluations(steps, sized.batch_size, facts)
+    steered = take(
+        {
+            "early_stopping": _patience(train.eval_every or every.value, facts.rows / sized.batch_size),
+            "result": Choice("best", "the step that does best on the held-out rows is exported"),
+        }
+    )
+    if steered.is_steered_by_evaluation:
+        tolerance = Choice(BEST_TOLERANCE, "a later step wins a near tie")
+        take({"best_tolerance": tolerance, "eval_every": every, "eval_subset": subset})
+    return choices
+
+
+def learning_rate_for(facts: RunFacts, steps: int) -> Choice:
+    hidden_size = facts.hidden_size or FALLBACK_HIDDEN_SIZE
+    rate = BASE_RATE * (BASE_HIDDEN_SIZE / hidden_size) ** HIDDEN_SIZE_POWER
+    if steps < SHORT_RUN:
+        rate *= min((SHORT_RUN / steps) ** STEPS_POWER, MAX_SHORT_RUN_FACTOR)
+    elif steps > LONG_RUN:
+        rate *= max((LONG_RUN / steps) ** STEPS_POWER, MIN_LONG_RUN_FACTOR)
+    if facts.adapter_alpha is None:
+        share, trained = facts.objective.full_rate, "the model's own weights"
+    else:
+        rate *= (BASE_ALPHA / facts.adapter_alpha) ** ALPHA_POWER
+        share, trained = facts.objective.adapter_rate, "an adapter"
+        if facts.adapter_alpha != BASE_ALPHA:
+            trained += " of this scale"
+        if facts.trains_whole_layers:
+            share, trained = share * WHOLE_LAYERS_FACTOR, f"{trained} and whole layers"
+    size = f"hidden size {hidden_size:,}" if facts.hidden_size else "an unknown hidden size"
+    # Two digits can be typed, and do not depend on how a machine rounds a power.
+    return Choice(float(f"{min(rate, MAX_BASE_RATE) * share:.2g}"), f"{trained}, {size}, {count(steps, 'step')}")
+
+
+def _length(batch_size: int, facts: RunFacts, *, may_shrink: bool) -> Choices:
+    """Choose the number of epochs and, for small data, a smaller batch size."""
+    rules, rows, choices = facts.objective, facts.rows, Choices()
+    usual, most = rules.epochs, rules.max_epochs
+    if not facts.held_out_rows:
+        usual, most = rules.cautious_epochs, rules.cautious_max_epochs
+    epochs = _within(round(rules.target_rows / rows), 1, usual)
+    reason = f"{'enough' if epochs < usual else 'usual'} for {count(rows, 'row')}"
+    if may_shrink and epochs * rows < rules.min_steps * batch_size and rules.min_batch_size < batch_size:
+        batch_size = rules.min_batch_size
+        choices["batch_size"] = Choice(batch_size, f"more steps from {count(rows, 'row')}")
+    if (more := min(math.ceil(rules.min_steps * batch_size / rows), most)) > epochs:
+        epochs, reason = more, f"more steps from {count(rows, 'row')}"
+    caution = "" if facts.held_out_rows else ", with none held out to show overfitting"
+    return {"epochs": Choice(float(epochs), reason + caution), **choices}
+
+
+def _evaluations(steps: int, batch_size: int, facts: RunFacts) -> tuple[Choice, Choice]:
+    """Choose the steps between evaluations, and how many held-out rows each of them reads."""
+    affordable_per_step = batch_size * EVALUATION_TIME_SHARE / EVALUATION_ROW_COST
+    least_rows = min(facts.held_out_rows, MIN_EVAL_SUBSET)
+    every = min(facts.rows / batch_size / EVALUATIONS_PER_EPOCH, STEPS_BETWEEN_EVALUATIONS)
+    every = max(every, steps / MAX_EVALUATIONS, least_rows / affordable_per_step)
+    every = math.ceil(min(every, steps / MIN_EVALUATIONS))
+    rows = _within(int(every * affordable_per_step), least_rows, min(facts.held_out_rows, MAX_EVAL_SUBSET))
+    which = "all the" if rows == facts.held_out_rows else f"a fixed part of the {facts.held_out_rows:,}"
+    return (
+        Choice(every, f"up to {count(math.ceil(steps / every), 'evaluation')}"),
+        Choice(rows, f"they read {which} held-out rows"),
+    )
+
+
+def _patience(eval_every: float | str, steps_per_epoch: float) -> Choice:
+    if isinstance(eval_every, int):
+        per_epoch = steps_per_epoch / eval_every
+    else:
+        per_epoch = 1 / eval_every if isinstance(eval_every, float) else 1
+    patience = _within(round(per_epoch), MIN_PATIENCE, MAX_PATIENCE)
+    return Choice(patience, f"it stops after {count(patience, 'evaluation')} without gain")
+
+
+def _within(number: int, least: int, most: int) -> int:
+    return max(least, min(number, most))
