@@ -110,11 +110,7 @@ def _continuing(run: Run, overrides: Sequence[str]) -> Composed:
     usual_result = "best" if run.value("train.early_stopping") else "last"
     left_behind = ["until", "train.result"] if run.value("train.result") == usual_result else ["until"]
     # The continued run is given a length, so it does not take over the stopping that was chosen along with one.
-    left_behind += run.record.get("chosen", {}).keys() & {
-        "train.early_stopping",
-        "train.result",
-        "train.best_tolerance",
-    }
+    left_behind += run.record.get("chosen", {}).keys() & _STOPPING
     earlier = saved_layer(run, lambda key: key not in left_behind)
     earlier.values["train.continue_from"] = escaped(run.name)
     return replace(_composed(run, overrides, earlier), name=re.sub(r"-[0-9a-f]{8}$", "", run.folder_name))

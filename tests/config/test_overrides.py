@@ -69,7 +69,7 @@ def test_an_unknown_key_is_refused_with_the_nearest(refusal, prefix, typed, near
         ("mine.jsonl", "settings are written key=value"),
         ("train.lr=1e-4,2e-4", "Add -m"),
         ("hydra.run.dir=x", "use output=DIR"),
-        ("train.min_lr=1", "is above train.lr"),
+        ("train.min_lr=1 train.lr=0.1", "is above train.lr"),
         ("train.epochs=2 train.max_steps=5", "both set on the command line"),
         ("method=full method.rank=8", "method.rank (on the command line) has no effect with method=full"),
         ("method.rank=8 method=full", "has no effect with method=full"),
@@ -137,7 +137,7 @@ def test_lists_and_mappings(config):
 
 def test_equal_settings_give_equal_specs(config):
     first = config("method.alpha=8", "train.max_steps=1e2", "train.lr=0.0002", "export.formats=[merged,adapter]")
-    second = config("method.alpha=8.0", "train.max_steps=100", "export.formats=[adapter,merged]")
+    second = config("train.lr=2e-4", "method.alpha=8.0", "train.max_steps=100", "export.formats=[adapter,merged]")
     for stage in ("train", "export"):
         assert repr(spec_of(first, stage)) == repr(spec_of(second, stage))
 
