@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from ftpipe.pipeline.errors import FtpipeError, InputError
 
@@ -93,6 +93,24 @@ class Model:
     def __repr__(self) -> str:
         return f"ftpipe.load({self._model.name!r})"
 
+    @overload
+    def predict(
+        self,
+        prompts: Rows,
+        *,
+        temperature: float = ...,
+        samples: int = ...,
+        max_new_tokens: int | None = ...,
+        seed: int = ...,
+        choice: bool | Sequence[str] | None = ...,
+        confidence: Literal[False] = ...,
+    ) -> list[str]: ...
+
+    @overload
+    def predict(
+        self, prompts: Rows, *, choice: bool | Sequence[str] | None = ..., confidence: Literal[True]
+    ) -> list[dict[str, Any]]: ...
+
     def predict(
         self,
         prompts: Rows,
@@ -102,14 +120,19 @@ class Model:
         max_new_tokens: int | None = None,
         seed: int = 0,
         choice: bool | Sequence[str] | None = None,
-    ) -> list[str]:
+        confidence: bool = False,
+    ) -> list[str] | list[dict[str, Any]]:
         """Generate answers for texts, conversations or rows. Return one flat list, with each prompt's samples adjacent.
 
         `choice=True` restricts the answers to the run's class labels, a list restricts them to those labels, and False
-        allows free text. By default, they are restricted if the run was scored by choosing among its labels, unless
-        `temperature`, `samples` or `max_new_tokens` is changed.
+        allows free text. By default, a classifier's are restricted, unless `temperature`, `samples` or
+        `max_new_tokens` is changed.
+
+        With `confidence=True`, each answer is a dict of the `prediction` and its `confidence`, which is the calibrated
+        probability that the label is right.
         """
-        from ftpipe.commands.predict import GenerationOptions, Predictor, predict_list, with_labels
+        from ftpipe.commands.predict import CONFIDENCE, GenerationOptions, Predictor, predict_list, with_labels
+        from ftpipe.data.rows.records import PREDICTION
         from ftpipe.runs.context import command_scope
 
         if isinstance(choice, str):
@@ -117,10 +140,15 @@ class Model:
         labels = [] if choice is None or isinstance(choice, bool) else [str(each) for each in choice]
         options = GenerationOptions(temperature, samples, max_new_tokens, labels, seed)
         with command_scope(self._model.context.config, Path.cwd()):
-            options = with_labels(options, self._model, choice if isinstance(choice, bool) else None)
+            options = with_labels(
+                options, self._model, choice if isinstance(choice, bool) else None, confidence=confidence
+            )
             if self._predictor is None:
                 self._predictor = Predictor(self._model, self._loaded.enter_context(self._model.loaded()))
-            return predict_list(self._predictor, prompts, options)
+            predictions = predict_list(self._predictor, prompts, options)
+        if confidence:
+            return [{PREDICTION: each.text or "", CONFIDENCE: each.confidence} for each in predictions]
+        return [each.text or "" for each in predictions]
 
     def evaluate(
         self,

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from ftpipe.config.compose import compose_for_inference
 from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_layers import saved_layer
+from ftpipe.data.class_labels import KnownLabels
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.distributed.driver import worker_group
 from ftpipe.exporters.format import notes_on, with_implied
@@ -79,10 +80,15 @@ class OpenModel:
         with worker_group(self.context, None) as workers, closing(LoadedModel(spec, workers)) as model:
             yield model.at(self.checkpoint)
 
-    def known_labels(self) -> list[str]:
+    def recorded_labels(self) -> KnownLabels:
+        """Return the labels that the run recorded as a classifier. Any other model has none."""
+        record = self.run.record if self.run else RunRecord()
+        return KnownLabels(record.get("labels", []), record.get("commonest_label"), are_classes="labels" in record)
+
+    def known_labels(self) -> KnownLabels:
         """Return the run's class labels: as recorded, or else collected from the answers in its training data."""
-        if self.prompt_format.labels or not self.run:
-            return list(self.prompt_format.labels)
+        if not self.run or "labels" in self.run.record:
+            return self.recorded_labels()
         # The command's own data settings are for other rows.
         layer = saved_layer(
             self.run, lambda key: not key.startswith(("eval.", "engine.", "device.")), asks_for_code=False
@@ -91,10 +97,10 @@ class OpenModel:
         request = Context(replace(saved, cache=now.cache, data_cache=now.data_cache), Display("error")).data
         try:
             if request.fingerprints != self.run.record["data_fingerprint"]:
-                return []
+                return KnownLabels()
             return training_labels(request, bound(request, prepare(request)))
         except InputError:
-            return []
+            return KnownLabels()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ name: grpo
 # weight of the KL term. Unset: 2.0 for SimPO, 0 for GRPO, and otherwise 0.1.
 beta: null
 
-# The [rewards](grpo.md#rewards): exact, number, regex, tool_call, json, rouge, format, length, or your own function as
+# The [rewards](grpo.md#rewards): exact, tool_call, json, number, regex, rouge, format, length, or your own function as
 # FILE.py:NAME. A recipe cannot name a function.
 rewards: null
 

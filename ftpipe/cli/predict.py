@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ftpipe.cli.arguments import positive, subcommand_parser
-from ftpipe.commands.predict import DEFAULT_LIMIT, GenerationOptions, Predictor, with_labels
+from ftpipe.commands.predict import CONFIDENCE, DEFAULT_LIMIT, GenerationOptions, Predictor, with_labels
 from ftpipe.config.overrides import key_of
 from ftpipe.data.prediction_files import OutputTable, PromptFile, check_suffix, prompt_files, write_rows
 from ftpipe.data.rows.field_checks import overrides_for, unread_columns
@@ -28,6 +28,7 @@ from ftpipe.pipeline.atomic_files import remove_scratch, replacing, user_path
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.unused_settings import refusal
+from ftpipe.runs.run import REPORT
 
 _OF_THE_DATA = (
     "path split subset revision encoding columns filter broken_rows system template_args max_pixels fetch_images"
@@ -44,6 +45,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--samples", type=positive, default=1, metavar="N", help="answers, and rows, for each row (1)")
     parser.add_argument("--max-new-tokens", type=positive, metavar="N", help=f"the longest answer ({DEFAULT_LIMIT})")
     parser.add_argument("--column", default=PREDICTION, metavar="NAME", help=f"the new column ({PREDICTION})")
+    parser.add_argument("--confidence", action="store_true", help="add the probability that each label is right")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--choice", action="store_const", const=True, help="answer with the likeliest known label")
     how.add_argument("--no-choice", action="store_const", const=False, dest="choice", help="write freely")
@@ -63,18 +65,23 @@ def main(arguments: list[str]) -> int:
         if config.eval.score not in (None, "choice") or (config.eval.score and options.choice is False):
             raise InputError(f"eval.score={config.eval.score} has no effect here. ftpipe eval scores answers.")
         choice = bool(config.eval.score) or options.choice
-        generation = with_labels(replace(generation, seed=config.seed), model, choice)
+        generation = with_labels(replace(generation, seed=config.seed), model, choice, confidence=options.confidence)
         if generation.labels:
-            undo = " --no-choice lets it write freely." if choice is None else ""
+            undo = " --no-choice lets it write freely." if choice is None and not options.confidence else ""
             model.context.reporter.info(
                 f"Each answer is the likeliest of {count(len(generation.labels), 'label')}.{undo}"
+            )
+        if calibration := generation.calibration:
+            model.context.reporter.info(
+                f"The confidence is calibrated on {count(calibration.rows, 'row')}. "
+                f"To pick a threshold, see {Path(model.name, REPORT)}."
             )
         _predict_file(model, generation, out, options.column)
     return 0
 
 
 def _predict_file(model: OpenModel, options: GenerationOptions, out: Path, column: str) -> None:
-    """Write the rows of data.path to `out`, with their predictions in a further column."""
+    """Write the rows of data.path to `out`, with further columns for their predictions and any confidences."""
     context, reporter = model.context, model.context.reporter
     files = prompt_files(context.data.sources, model.prompt_format.columns)
     if any(out.exists() and Path(each.name).exists() and out.samefile(each.name) for each in files):
@@ -94,14 +101,20 @@ def _predict_file(model: OpenModel, options: GenerationOptions, out: Path, colum
             for total, (row, _) in enumerate(table.prompts(), 1):
                 columns |= dict.fromkeys(row)
                 bar.update(total)
-        _check_columns(table, set(map(normalise_name, columns)), column, total)
+        added = _new_columns(set(map(normalise_name, columns)), column, has_confidence=bool(options.calibration))
+        _check_filter(table, set(map(normalise_name, columns)), total)
         is_from_csv = all(each.format == "csv" for each in files)
-        layout = OutputTable([*columns, column], total * options.samples, table.rows, is_from_csv)
+        layout = OutputTable([*columns], added, total * options.samples, table.rows, is_from_csv)
         remove_scratch(out.parent, is_shared=True, of=out.name)
         with replacing(out) as scratch, closing(predictor.answers(table.prompts(), total, options)) as answers:
-            write_rows(scratch, out.suffix, layout, ({**row, column: text} for row, own in answers for text in own))
-    reporter.info(f"Wrote {count(layout.rows, 'row')} to {out}, with the column {column}.")
-    if not options.labels and model.prompt_format.is_chat and (columns_to_train := _columns_to_train(files[0], column)):
+            rows = (row | dict(zip(added, each, strict=False)) for row, own in answers for each in own)
+            write_rows(scratch, out.suffix, layout, rows)
+    reporter.info(
+        f"Wrote {count(layout.rows, 'row')} to {out}, with the column{'s' if added[1:] else ''} {' and '.join(added)}."
+    )
+    # A run learns nothing from its own answers, and answers that were cut off would teach a model to stop there.
+    may_teach = not (model.run or options.labels or predictor.cut_off) and model.prompt_format.is_chat
+    if may_teach and (columns_to_train := _columns_to_train(files[0], column)):
         reporter.info(f"To train on them: ftpipe {shlex.quote(f'data.path={out}')} {columns_to_train}")
 
 
@@ -149,13 +162,22 @@ class _InputRows:
             ) from None
 
 
-def _check_columns(table: _InputRows, names: set[str], column: str, total: int) -> None:
+def _check_filter(table: _InputRows, names: set[str], total: int) -> None:
     if not total:
         raise InputError("data.filter keeps no row. Widen it.")
     for name in table.keep.conditions.keys() - names:
         raise InputError(f"{refusal(f'data.filter.{name}', FILTERED_COLUMNS)}{did_you_mean(name, names)}")
-    if normalise_name(column) in names:
-        raise InputError(f"The data has a column {column} already. Name another with --column {PREDICTION}_2.")
+
+
+def _new_columns(names: set[str], column: str, *, has_confidence: bool) -> list[str]:
+    """Return the names of the prediction's column and any confidence's, given the `names` that the data has."""
+    added = [column]
+    if has_confidence:
+        added.append(f"{column}_{CONFIDENCE}" if CONFIDENCE in {*names, normalise_name(column)} else CONFIDENCE)
+    for name in added:
+        if normalise_name(name) in names:
+            raise InputError(f"The data has a column {name} already. Name another with --column {PREDICTION}_2.")
+    return added
 
 
 def _describe_prompt(file: PromptFile) -> str:

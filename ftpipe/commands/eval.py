@@ -75,7 +75,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
     if settings.is_on:
         # The training rows are searched for labels only if the scorer cannot do without.
         searches = scorer and scorer.ranks_labels
-        scoring = data.scoring(scorer, model.known_labels if searches else lambda: model.prompt_format.labels)
+        scoring = data.scoring(scorer, model.known_labels if searches else model.recorded_labels)
     if has_loss := _can_measure_objective(model, has_score=bool(scoring)):
         model = replace(model, context=with_extra_models_merged(model.context))
 

@@ -1,12 +1,14 @@
 """Generating answers for rows, in the model's training prompt format: `ftpipe predict` and `Model.predict`."""
 
+import shlex
 from collections import Counter
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ftpipe.config.api_arguments import json_lines
+from ftpipe.config.overrides import literal
 from ftpipe.data.messages import Conversation
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_prompt
 from ftpipe.data.rows.column_roles import Shape
@@ -23,11 +25,21 @@ from ftpipe.open_model import OpenModel
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.seeded_shuffle import seed_from
+from ftpipe.runs.run import Run
+from ftpipe.scorers.calibration import Calibration
 from ftpipe.stages.evaluation import typed_labels
-from ftpipe.training.generation_options import Sampling
+from ftpipe.training.generation_options import Completion, Sampling
 
 Row = TypeVar("Row")
 DEFAULT_LIMIT = 512
+CONFIDENCE = "confidence"
+
+
+class Prediction(NamedTuple):
+    """One answer to a row. Both are None if the row got none, and `confidence` also unless it was asked for."""
+
+    text: str | None = None
+    confidence: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +52,8 @@ class GenerationOptions:
     # If there are any, each answer is the likeliest of these.
     labels: Sequence[str] = ()
     seed: int = 0
+    # If there is one, each chosen label comes with its confidence.
+    calibration: Calibration | None = None
 
     @property
     def asks_for_free_text(self) -> bool:
@@ -59,25 +73,62 @@ class GenerationOptions:
             raise InputError(f"{self.samples} greedy samples would all be the same. Add a temperature, such as 1.")
 
 
-def with_labels(options: GenerationOptions, model: OpenModel, choice: bool | None) -> GenerationOptions:
-    """Return `options` with the class labels, if any, that the model's answers are restricted to."""
-    # `choice` turns the restriction on or off. None turns it on if the run was scored by ranking its labels.
-    was_scored_by_choice = bool(model.run and model.run.record.get("scoring", {}).get("ranks_labels"))
-    chooses = was_scored_by_choice and not options.asks_for_free_text if choice is None else choice
-    labels = options.labels or typed_labels(model.context) or (model.known_labels() if chooses else [])
+def with_labels(
+    options: GenerationOptions, model: OpenModel, choice: bool | None, *, confidence: bool = False
+) -> GenerationOptions:
+    """Return `options` with the labels, if any, that the answers are held to, and with `confidence` their calibration.
+
+    `choice` turns holding on or off. None turns it on for a classifier, unless the run's score is that of free answers.
+    """
+    if confidence and (choice is False or options.asks_for_free_text):
+        raise InputError(
+            "A confidence is that of the likeliest label, so the model cannot also write freely. Remove --no-choice "
+            "(in Python, choice=False) and any temperature, samples or limit on new tokens."
+        )
+    scoring = model.run.record.get("scoring") if model.run else None
+    is_held = model.recorded_labels().are_classes and (not scoring or scoring.get("ranks_labels", False))
+    chooses = is_held and not options.asks_for_free_text if choice is None else choice
+    labels = (
+        options.labels or typed_labels(model.context) or (model.known_labels().names if chooses or confidence else [])
+    )
     if chooses and not labels:
         raise InputError(
             f"The labels of {model.name} are not known: its answers are no labels, or it has no training data here. "
             "List them, as in eval.labels=[yes,no]."
         )
-    options = replace(options, labels=labels)
+    options = replace(options, labels=labels, calibration=_calibration(model, labels) if confidence else None)
     options.check()
-    if was_scored_by_choice and choice is None and not labels:
+    if is_held and choice is None and not labels:
         model.context.reporter.warn(
             "With a temperature, samples or a limit on new tokens, the model writes freely and may invent labels. "
             "Remove that to hold it to the run's labels, or add --no-choice (in Python, choice=False)."
         )
     return options
+
+
+def _calibration(model: OpenModel, labels: Sequence[str]) -> Calibration:
+    """Return the calibration for these weights and labels: the run's own, or else that of its largest evaluation."""
+    if not (model.run and labels):
+        raise InputError(
+            f"A confidence needs a run that was trained to give labels, and {model.name} is not known as one. "
+            "Remove --confidence (in Python, confidence=True)."
+        )
+    # An evaluation may have been added since the run was opened.
+    record, step = Run(model.run.path).record, model.run.result_step
+    own = [record.get("scoring", {})] if step == record.get("training", {}).get("exported_step") else []
+    evaluations = [each for each in record.get("evaluations", []) if each["step"] == step]
+    for result in [*own, *sorted(evaluations, key=lambda each: -each["rows"])]:
+        if calibration := Calibration.from_record(result.get("calibration"), labels):
+            return calibration
+    command = ["ftpipe", "eval", model.name if model.run.step is None else f"{model.name}@{step}", "--score", "choice"]
+    if not record["data"].get("evaluation"):
+        command.append("data.path=LABELLED_ROWS")
+    if sorted(labels) != sorted(model.known_labels().names):
+        command.append(f"eval.labels={literal(list(labels))}")
+    raise InputError(
+        f"The confidence of {model.name} has not been calibrated for these weights and labels. That takes labelled "
+        f"rows that it was not trained on. Run this once, then predict again:\n  {shlex.join(command)}"
+    )
 
 
 class Predictor:
@@ -86,6 +137,8 @@ class Predictor:
     def __init__(self, model: OpenModel, loaded: LoadedModel) -> None:
         self._loaded, self.format = loaded, model.prompt_format
         self._name, self._reporter = model.name, model.context.reporter
+        # How many answers of the latest call reached the token limit.
+        self.cut_off = 0
         self._context_length = loaded.spec.files.context_length
         if "data.system" in model.typed:
             self.format = replace(self.format, system=model.context.config.data.system)
@@ -99,14 +152,14 @@ class Predictor:
 
     def answers(
         self, rows: Iterable[tuple[Row, Prompt]], total: int, options: GenerationOptions
-    ) -> Generator[tuple[Row, list[str | None]], None, None]:
-        """Yield each row with its list of answers, which are all None if its prompt is empty or too long."""
+    ) -> Generator[tuple[Row, list[Prediction]], None, None]:
+        """Yield each row with its list of answers, which are all empty if its prompt is empty or too long."""
         if options.labels and not self.format.is_chat:
             raise InputError(f"{self._name} only continues text, so it cannot be held to labels.")
         choices, samples = self.format.label_tokens(options.labels), range(options.samples)
         sampling = Sampling(options.max_new_tokens or DEFAULT_LIMIT, options.temperature, choices)
         room = (self._context_length or float("inf")) - (sampling.longest if choices else 1)
-        numbered, notes = enumerate(rows), Counter[str]()
+        numbered, notes, self.cut_off = enumerate(rows), Counter[str](), 0
         with self._reporter.progress("answering row", total) as bar:
             progress = AnswerProgress(bar, options.samples)
             while block := list(islice(numbered, max(self._loaded.answers_in_a_block // options.samples, 1))):
@@ -117,13 +170,16 @@ class Predictor:
                 progress.rows_before += len(block)
                 for at, (row, prompt) in block:
                     if at in asked:
-                        replies = [self.format.parse(next(completions).tokens) for _ in samples]
-                        notes["cut off"] += sum(each.is_cut_off for each in replies)
-                        yield row, [each.text for each in replies]
+                        yield row, [self._prediction(next(completions), options) for _ in samples]
                     else:
                         notes["too long" if prompt else "blank"] += 1
-                        yield row, [None for _ in samples]
+                        yield row, [Prediction() for _ in samples]
         self._warn(notes, sampling)
+
+    def _prediction(self, completion: Completion, options: GenerationOptions) -> Prediction:
+        reply, calibration = self.format.parse(completion.tokens), options.calibration
+        self.cut_off += reply.is_cut_off
+        return Prediction(reply.text, calibration.confidence(sum(completion.log_probs)) if calibration else None)
 
     def _warn(self, notes: Counter[str], sampling: Sampling) -> None:
         if notes["blank"]:
@@ -133,15 +189,15 @@ class Predictor:
                 f"No prediction for {count(notes['too long'], 'row')} with a prompt that fills the model's "
                 f"{self._context_length:,} tokens."
             )
-        if notes["cut off"]:
+        if self.cut_off:
             self._reporter.warn(
-                f"{count(notes['cut off'], 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
+                f"{count(self.cut_off, 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
                 "model's context, without an end. Allow more with --max-new-tokens. As training data, they would "
                 "teach a model to stop there."
             )
 
 
-def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[str]:
+def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions) -> list[Prediction]:
     """Answer in-memory texts, conversations or rows. Return one flat list, with each prompt's samples adjacent."""
     rows, encoded = _as_records(prompts), []
     shapes = _shapes_by_kind(rows, predictor.format.columns)
@@ -150,7 +206,7 @@ def predict_list(predictor: Predictor, prompts: Any, options: GenerationOptions)
             encoded.append(predictor.prompt(shapes[_kind_of(row)].read_prompt(row), options))
         except RowError as error:
             raise InputError(f"Prompt {number:,}: {error}.") from None
-    return [text or "" for _, texts in predictor.answers(enumerate(encoded), len(encoded), options) for text in texts]
+    return [each for _, own in predictor.answers(enumerate(encoded), len(encoded), options) for each in own]
 
 
 def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) -> dict[str, Shape]:

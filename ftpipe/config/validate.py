@@ -94,7 +94,8 @@ def _with_derived_defaults(config: Config) -> Config:
 
 
 def _implied_score(settings: EvalSettings) -> str | None:
-    implied = {"regex": settings.regex is not None, "choice": settings.labels, AUTO: settings.by_score}
+    needs_a_scorer = settings.by_score or settings.max_new_tokens
+    implied = {"regex": settings.regex is not None, "choice": settings.labels, AUTO: needs_a_scorer}
     return next((name for name, is_implied in implied.items() if is_implied), None)
 
 

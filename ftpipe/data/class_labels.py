@@ -26,12 +26,13 @@ _POINTS_OF_A_SCALE = 5
 _COPIED = 2 / 3
 _IDENTIFIER = re.compile(r"[^\W\d_]\w*_\w+\??")
 _QUANTITY = re.compile(r"[-−$€£]*[\d.,/]+%?")
+_THOUGHT = re.compile(r"\s*<think>(?!\s*</think>)")
 _JSON = re.compile(r'\{.*\}|\[\s*([\["{\d-].*)?\]', re.DOTALL)
 
 
 @dataclass(frozen=True)
 class KnownLabels:
-    """The distinct answers of a model's training rows. There are none if they are too many or too long for labels."""
+    """The distinct answers of a model's training rows. There are none if they are many, long or seldom repeated."""
 
     names: list[str] = field(default_factory=list)
     commonest: str | None = None
@@ -91,6 +92,8 @@ def find_labels(rows: Iterable[RawRow], keep: RowFilter) -> KnownLabels:
     is_extraction = copied > _COPIED * counts.total() and not is_class_column
     are_whole_answers = say_more <= _UNSEEN * counts.total()
     are_classes = are_whole_answers and not is_extraction and are_labels(counts, is_class_column=is_class_column)
+    if not (are_classes or 1 < len(counts) <= counts.total() / _ROWS_FOR_A_LABEL):
+        return KnownLabels()
     names = sorted(counts)
     return KnownLabels(names, max(names, key=counts.__getitem__), are_classes)
 
@@ -98,5 +101,5 @@ def find_labels(rows: Iterable[RawRow], keep: RowFilter) -> KnownLabels:
 def _says_more_than_a_label(conversation: Conversation) -> bool:
     """Return whether the row also teaches reasoning, a tool call or a sentence in an earlier turn."""
     answers = [each for each, is_trained in zip(conversation.messages, conversation.trained, strict=True) if is_trained]
-    has_more_parts = any(each.tool_calls or each.reasoning for each in answers)
+    has_more_parts = any(each.tool_calls or each.reasoning or _THOUGHT.match(each.text) for each in answers)
     return has_more_parts or any(len(each.text.split()) > _MOST_WORDS for each in answers[:-1])

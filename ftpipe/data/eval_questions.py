@@ -34,6 +34,10 @@ class Question:
     def asked(self) -> str:
         return self.given if isinstance(self.given, str) else self.given[-1]["content"]
 
+    @property
+    def follows_a_call(self) -> bool:
+        return not isinstance(self.given, str) and any("tool_calls" in message for message in self.given)
+
     def shown(self) -> dict[str, Any]:
         """Return the question's text and image thumbnails, for display in a report."""
         return {"prompt": self.asked, **thumbnails(self.prompt.spans)}

@@ -87,13 +87,18 @@ def _rows(source: Source, number: int) -> Iterator[tuple[int, Payload]]:
 class OutputTable:
     """What must be known about predict's output file before writing it, such as its columns and row count."""
 
-    # The last column is the prediction, which holds text.
-    columns: list[str]
+    input_columns: list[str]
+    # The prediction's column, which holds text, and then any that hold numbers.
+    new_columns: list[str]
     rows: int
     # Reads the input's rows, without the prediction.
     read_input: Callable[[], Iterator[Record]]
     # Whether the input was CSV. Its cells are then copied unchanged, without escaping formulas.
     is_from_csv: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return self.input_columns + self.new_columns
 
 
 def check_suffix(path: Path) -> None:
@@ -126,9 +131,10 @@ def _write_json_array(path: Path, _: OutputTable, rows: Iterator[Record]) -> Non
 
 
 def _write_delimited(delimiter: str, path: Path, output: OutputTable, rows: Iterator[Record]) -> None:
+    unchanged = len(output.input_columns) if output.is_from_csv else 0
+
     def escaped(cells: Iterable[str]) -> list[str]:
-        *given, new = cells
-        return [*(given if output.is_from_csv else map(escape_formula, given)), escape_formula(new)]
+        return [each if at < unchanged else escape_formula(each) for at, each in enumerate(cells)]
 
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
@@ -164,7 +170,8 @@ def _write_parquet(path: Path, output: OutputTable, rows: Iterator[Record]) -> N
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    types, as_text = dict.fromkeys(output.columns, pa.null()), {output.columns[-1]}
+    types, as_text = dict.fromkeys(output.columns, pa.null()), {output.new_columns[0]}
+    types |= dict.fromkeys(output.new_columns[1:], pa.float64())
     for batch in _batches(output.read_input()):
         for name in types.keys() - as_text:
             try:

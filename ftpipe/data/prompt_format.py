@@ -59,10 +59,9 @@ class PromptFormat:
     template_is_foreign: bool = False
     # Training wrote tools into the text, since the template cannot show them.
     has_tools_as_text: bool = False
-    # data.columns and data.filter, by which the run read its rows, and the labels that it was scored on.
+    # data.columns and data.filter, by which the run read its rows.
     columns: dict[str, str] | None = None
     row_filter: dict[str, Any] | None = None
-    labels: Sequence[str] = ()
 
     # The rows that a loaded model must be ready for: their greatest length, a sample, and whether any has an image.
     longest: int = 0
@@ -87,9 +86,8 @@ class PromptFormat:
             template_args=data.get("template_args") or {},
             template_date=data.get("template_date", cls.template_date),
             has_tools_as_text=bool(record["data"]["tools_as_text"]),
-            columns=next(filter(None, columns), None),
+            columns=next(filter(None, columns), record.get("assumed_columns")),
             row_filter=data.get("filter"),
-            labels=record.get("labels", ()),
             probe=[ProbeRow.from_json(row, tokenizer_folder) for row in saved["probe"]],
             has_images=saved.get("has_images", False),
         )

@@ -18,6 +18,7 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import figure
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
+from ftpipe.scorers.calibration import calibration_record
 from ftpipe.training.evaluation import held_out_metrics, metrics_from
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import ExampleSet, LossForm
@@ -47,6 +48,12 @@ class Scoring:
     sampling: Sampling
     # The classes, where the answers are class labels.
     labels: list[str]
+    # The most common label of the training rows, where it is known.
+    baseline: str | None = None
+    # The user did not ask for scores, so they must neither slow the run down nor fail it.
+    is_default: bool = False
+    # The number of rows that could be scored, if the questions are only a sample of them.
+    sampled_from: int | None = None
 
     @property
     def identity(self) -> str:
@@ -152,6 +159,14 @@ def record_scores(
         "confusions": statistics.confusions(tuned.answers) if scoring.labels else [],
         "mistakes": statistics.worst_mistakes(tuned.answers, tuned.scores),
     }
+    if scoring.sampled_from:
+        record["sampled_from"] = scoring.sampled_from
+    if scoring.baseline:
+        has_it = [each.reference.content.strip() == scoring.baseline for each in scoring.questions]
+        record["baseline"] = {"label": scoring.baseline, "score": sum(has_it) / len(has_it)}
+    if scoring.sampling.choices:
+        log_probs, are_right = [each.log_prob for each in tuned.answers], [bool(each) for each in tuned.scores]
+        record["calibration"] = calibration_record(log_probs, are_right, scoring.labels)
     if folder:
         record["answers"] = f"evaluations/{name}.jsonl"
         lines = (_answer_line(each, at, sides, record["is_share"]) for at, each in enumerate(scoring.questions))

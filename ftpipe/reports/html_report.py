@@ -157,7 +157,7 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 def _templates() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=_number, size=_size, duration=duration, counted=count, drops=describe_drops)
-    environment.filters.update(yaml=_yaml, percent=_percent)
+    environment.filters.update(yaml=_yaml, percent=_percent, coverage_chart=_coverage_chart)
     return environment
 
 
@@ -218,6 +218,12 @@ def _other_charts(run: RunMetrics, steps: int) -> list[Chart]:
         for title, name, label in figures
     )
     return [each for each in charts if each]
+
+
+def _coverage_chart(coverage: list[dict[str, float]]) -> Chart | None:
+    points = [(round(100 * each["answered"]), each["accuracy"]) for each in reversed(coverage)]
+    title = "Accuracy against the percentage of rows answered"
+    return chart(title, [Series("accuracy", points)], label=_percent, from_zero=False, last_step=100, size=(620, 280))
 
 
 def _step_times(run: RunMetrics) -> dict[str, float]:

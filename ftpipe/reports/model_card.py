@@ -135,7 +135,10 @@ def _evaluation(result: dict[str, Any]) -> str:
 
 def _change(scoring: dict[str, Any], before: float, after: float) -> str:
     old, new = (figure(each, is_share=scoring.get("is_share", True)) for each in (before, after))
-    return f"by {_code(scoring['metric'])}: {old} before, {new} after"
+    text = f"by {_code(scoring['metric'])}: {old} before, {new} after"
+    if baseline := scoring.get("baseline"):
+        text += f", against {baseline['score']:.1%} for always giving the most common label"
+    return f"{text} (on a sample of {scoring['scored_rows']:,} rows)" if scoring.get("sampled_from") else text
 
 
 def _usage(kind: str, record: dict[str, Any]) -> list[str]:

@@ -53,7 +53,12 @@ def _scores(record: Any) -> str:
     before, after = (figure(record["eval_score"][when], is_share=is_share) for when in ("before", "after"))
     ends = f"; 95% interval {interval(ends, is_share=is_share)}" if (ends := scoring["intervals"]["tuned"]) else ""
     what, rows = "Right answers" if is_share else "Score", count(scoring["scored_rows"], "held-out row")
-    return f"{what} {before} → {after} ({rows}, by {scoring['metric']}{ends})."
+    if total := scoring.get("sampled_from"):
+        rows = f"{scoring['scored_rows']:,} of {count(total, 'held-out row')}"
+    line = f"{what} {before} → {after} ({rows}, by {scoring['metric']}{ends})."
+    if baseline := scoring.get("baseline"):
+        line += f" The most common label, {_one_line(baseline['label'])}, would score {baseline['score']:.1%}."
+    return line
 
 
 def _program() -> str:
@@ -104,6 +109,9 @@ def evaluation_table(result: Result, objective: Objective) -> str:
             ends = (result["intervals"][side] for side in _SIDES)
             cells = [figure(each[end], is_share=is_share) if each else "–" for each in ends]
             rows.append([f"  95% interval {word}", *cells, ""])
+        if baseline := result.get("baseline"):
+            always = f"always {_one_line(baseline['label'])}, the most common label"
+            rows.append(["  baseline", *[f"{baseline['score']:.1%}"] * 2, always])
         rows += [[name, *(f"{each[side]:.1%}" for side in _SIDES), ""] for name, each in result["parts"].items()]
         if any(result["cut_off"].values()):
             rows.append(["cut off", *(f"{result['cut_off'][side]:,}" for side in _SIDES), "at --max-new-tokens"])

@@ -119,10 +119,14 @@ class RunRecord(TypedDict, total=False):
     training: dict[str, Any]
     eval_loss: BeforeAndAfter
     eval_score: BeforeAndAfter
-    # How that score was taken, with its intervals, its parts and the worst mistakes.
+    # How that score was taken, with its intervals, parts and worst mistakes, and a classifier's `baseline` and
+    # `calibration`.
     scoring: dict[str, Any]
-    # The answers that `choice` picks from.
+    # A classifier's labels, which `choice` and `predict` pick from, and the one that most training rows have.
     labels: list[str]
+    commonest_label: str | None
+    # The columns of a file that was taken for texts and their labels, without data.columns.
+    assumed_columns: dict[str, str]
     # The objective's own held-out figures, before and after: of DPO, KTO and GRPO, and of distillation.
     eval_rewards: dict[str, dict[str, float]]
     eval_distillation: dict[str, dict[str, float]]

@@ -47,7 +47,7 @@ class Scorer(ABC):
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
-        """Say whether `eval.score=auto` should pick this scorer for data with these reference answers."""
+        """Say whether to pick this scorer for data with these reference answers, where the user names none."""
         return False
 
     def applies_to(self, question: Question) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from statistics import fmean
@@ -22,6 +22,11 @@ _NUMBER = re.compile(
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 _RESULT_MARKER = re.compile(r"####|\\boxed\b")
 _AS_IN_GSM8K = r"####\s*\$?(-?[\d,]*\.?\d+)"
+# A number alone, or as the result that ends a solution. An address or an id that ends in digits is neither.
+_ENDS_IN_A_RESULT = re.compile(
+    r"(^|####|\\boxed\{|=|:\s|\bis\s|=.{0,200}\s)[\s*$]*" + _NUMBER.pattern + r"[\s.%*$}\\)\]]*$", re.DOTALL
+)
+_ENDING = 400
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 _MOST_FIELDS = 40
 # rouge-score's own tokenizer drops all but ASCII. In scripts without spaces, each character counts as a word.
@@ -54,6 +59,10 @@ class Number(MatchScorer):
 
     title = "same number"
 
+    @staticmethod
+    def suits(references: Sequence[Reply]) -> bool:
+        return _nearly_all(_ENDS_IN_A_RESULT.search(each.content.strip()[-_ENDING:]) for each in references)
+
     def extract(self, reply: Reply) -> Fraction | None:
         """Return the number after the last `####` or `boxed` marker, or else the text's last number."""
         text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
@@ -73,10 +82,6 @@ class Regex(MatchScorer):
 
     def __str__(self) -> str:
         return f"same group of {self.regex or _AS_IN_GSM8K}"
-
-    @staticmethod
-    def suits(references: Sequence[Reply]) -> bool:
-        return None not in map(Regex().extract, references)
 
     def extract(self, reply: Reply) -> str | None:
         match = _last_match(self.regex or _AS_IN_GSM8K, reply.content)
@@ -99,7 +104,7 @@ class JsonValue(MatchScorer):
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
-        return all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
+        return _nearly_all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
 
     def extract(self, reply: Reply) -> str | None:
         return _canonical(reply.content)
@@ -185,17 +190,21 @@ def _measured(kind: str, answers: Sequence[Answered]) -> list[float]:
     return [float(scorer.score(each.question.reference.content, each.reply.content)[kind].fmeasure) for each in answers]
 
 
+def _nearly_all(outcomes: Iterable[Any]) -> bool:
+    return fmean(map(bool, outcomes)) >= 0.9
+
+
 def _shares(outcomes: dict[str, list[bool]]) -> dict[str, float]:
     return {name: fmean(each) for name, each in outcomes.items() if each}
 
 
-# `eval.score=auto` takes the first that suits the data's answers.
+# Unless the user names one, or the answers are labels, the first that suits the data's answers is taken.
 SCORERS: dict[str, type[Scorer]] = {
     "exact": Exact,
-    "number": Number,
-    "regex": Regex,
     "tool_call": ToolCall,
     "json": JsonValue,
+    "number": Number,
+    "regex": Regex,
     "choice": Choice,
     "rouge": Rouge,
 }

@@ -19,7 +19,8 @@ class EvalSettings:
     score: str | None = setting(
         None,
         f"How to [score](scoring.md) the answers to the held-out rows: {', '.join(SCORE_NAMES)}, or your own function "
-        "as FILE.py:NAME. A recipe cannot name a function. Unset: answers are not scored.",
+        "as FILE.py:NAME. A recipe cannot name a function. Unset: labels, numbers, JSON and tool calls are scored "
+        "before and after training, and other answers are not.",
         RUNTIME,
         runs_code=names_a_function,
         needs=[EVALUATION, replace(EVAL_ROWS, except_values=(NONE, AUTO))],
@@ -47,13 +48,12 @@ class EvalSettings:
         "The most tokens in a generated answer. Unset: 1.5 times the data's longest answer.",
         RUNTIME,
         at_least=1,
-        needs=[
-            not_with("eval.score", None, NONE, "choice", because=", which writes no answers", fix="name another scorer")
-        ],
+        needs=[not_with("eval.score", NONE, "choice", because=", which writes no answers", fix="name another scorer")],
     )
 
     @property
     def is_on(self) -> bool:
+        """Whether the user asked for scores. Without that, only a recognized task is scored, and less often."""
         return self.score not in (None, NONE)
 
     @property

@@ -1,16 +1,19 @@
 """Choosing how rows are scored, and evaluating a run's held-out rows before, during and after training."""
 
 import json
+import random
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import groupby, islice
 from typing import Any
 
-from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, find_labels
+from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, KnownLabels, are_labels, find_labels
 from ftpipe.data.eval_questions import Question, QuestionReader, rows_of
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.rows.records import RowFilter, as_text
+from ftpipe.data.rows.records import RowError, RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import ShardRows
@@ -18,12 +21,14 @@ from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, ev
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.cache_store import Task, Work
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.progress import count
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.folder_writer import RunWriter
+from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
+from ftpipe.scorers.settings import NONE
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
@@ -33,9 +38,11 @@ from ftpipe.training.objective import sampling_limit
 
 VERSION = 2
 _FILE = "questions.jsonl"
-_ROWS_SEARCHED_FOR_LABELS = 100_000
-# Answers count as labels where each occurs this often on average.
-_ROWS_FOR_A_LABEL = 3
+_ROWS_SEARCHED_FOR_LABELS = 5000
+# A file seems sorted if its answers come in runs of this many rows on average.
+_ROWS_IN_A_RUN = 3
+# Scores that nobody asked for cover as many rows as can reach the token limit within this many new tokens.
+_DEFAULT_NEW_TOKENS, _FEWEST_DEFAULT_ROWS, _MOST_DEFAULT_ROWS = 16_384, 32, 500
 
 
 @dataclass(frozen=True)
@@ -63,55 +70,88 @@ class EvalData:
         feed, rows, key = bounded.evaluation, tokenized.evaluation, tokenized.evaluation_key
         return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.first_of is not None)
 
-    def scoring(self, scorer: Scorer | None, known_labels: Callable[[], Sequence[str]]) -> Scoring | None:
+    def scoring(self, scorer: Scorer | None, known_labels: Callable[[], KnownLabels]) -> Scoring | None:
         """Set up scoring of these rows, choosing a scorer if none is passed. Return None if none applies."""
         settings, reporter = self.context.config.eval, self.context.reporter
-        objective = self.context.config.objective.build()
-        # A chosen answer is the better of two, not the only right one.
-        if not scorer and not (self.prompt_format.is_chat and objective.row_kind in (COMPLETION, PROMPT)):
-            reporter.info(
-                "  eval.score=auto scores nothing here: raw text, pairs and ratings have no one right answer."
-            )
+        if not (scorer := scorer or self._recognized_scorer(known_labels)):
             return None
-        questions = self._questions(prefers_calls=bool(scorer and scorer.prefers_calls))
-        if not scorer and questions and not any(each.reference_tokens for each in questions):
-            reporter.info("  eval.score=auto scores nothing here: the rows have no answers.")
-            return None
-        if not (scorer := scorer or scorer_suiting([each.reference for each in questions])):
-            known = set() if settings.max_new_tokens else set(known_labels())
-            are_known = [each.reference.content.strip() in known for each in questions]
-            scorer = Choice() if 2 * sum(are_known) > len(are_known) else Exact()
-        elif scorer.prefers_calls:
-            questions = self._questions(prefers_calls=True)
+        questions = self._questions(prefers_calls=scorer.prefers_calls)
         if not (usable := list(filter(scorer.applies_to, questions))):
             first = f"The first is: {questions[0].reference.text[:200]}" if questions else "Raise data.max_length."
             if questions and not any(each.reference_tokens for each in questions):
                 first = "The rows have none. Name their column with data.columns.answer, or add eval.score=none."
             raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
-        if unscored := len(self.rows) - len(usable):
+        if settings.is_on and (unscored := len(self.rows) - len(usable)):
             reporter.warn(
                 f"{unscored:,} of {count(len(self.rows), 'row')} get no score: the data's own answer is "
                 f"missing, is rated bad, is cut by data.max_length, or cannot be read by {scorer}."
             )
         answers = [each.reference.content.strip() for each in usable]
-        labels = self._labels(answers, known_labels) if scorer.ranks_labels else []
-        if scorer.compares_labels and not labels and (_are_labels(answers) or set(answers) <= set(known_labels())):
+        known = known_labels() if scorer.compares_labels else KnownLabels()
+        labels = self._labels(answers, known) if scorer.ranks_labels else []
+        if scorer.compares_labels and not labels and (are_labels(Counter(answers)) or set(answers) <= set(known.names)):
             labels = sorted(set(answers))
         self._warn_if_sorted(answers)
-        as_trained = sampling_limit(objective)
+        as_trained = sampling_limit(self.context.config.objective.build())
         limit = settings.max_new_tokens or as_trained or fair_limit(max(each.reference_tokens for each in questions))
-        choices = self._label_tokens(labels) if scorer.ranks_labels else ()
-        return Scoring(scorer, usable, self._format, Sampling(limit, choices=choices), labels)
+        sampling = Sampling(limit, choices=self._label_tokens(labels) if scorer.ranks_labels else ())
+        if sampling.choices and (context_length := self.context.model.context_length):
+            # As in `predict`, a prompt must leave room for every label.
+            usable = [each for each in usable if len(each.prompt) + sampling.longest <= context_length]
+            if not usable:
+                raise InputError(
+                    f"No prompt leaves room for the longest label in the model's {context_length:,} tokens."
+                )
+        baseline = known.commonest if labels else None
+        scoring = Scoring(scorer, usable, self._format, sampling, labels, baseline, is_default=not settings.is_on)
+        # An objective that samples has answered every row for its own metrics already.
+        return self._affordable(scoring) if scoring.is_default and not as_trained else scoring
 
-    def _labels(self, answers: list[str], known_labels: Callable[[], Sequence[str]]) -> list[str]:
-        """Return the candidate labels for classification: eval.labels if set, or else all known answers."""
+    def _recognized_scorer(self, known_labels: Callable[[], KnownLabels]) -> Scorer | None:
+        """Pick the scorer for labels, numbers, JSON or tool calls. Only eval.score=auto also scores other answers."""
+        settings, row_kind = self.context.config.eval, self.context.config.objective.build().row_kind
+        explain = self.context.reporter.info if settings.is_on else self.context.reporter.debug
+        # A chosen answer is the better of two, not the only right one.
+        if not (self.prompt_format.is_chat and row_kind in (COMPLETION, PROMPT)):
+            explain("  eval.score=auto scores nothing here: raw text, pairs and ratings have no one right answer.")
+            return None
+        questions = self._questions(prefers_calls=False)
+        if any(each.follows_a_call for each in questions):
+            # The calls have one right answer, which the sentence about their results has not.
+            questions = self._questions(prefers_calls=True)
+        if not (references := [each.reference for each in questions if each.reference_tokens]):
+            explain("  eval.score=auto scores nothing here: the rows have no answers.")
+            return None
+        known = KnownLabels() if settings.max_new_tokens else known_labels()
+        if known.are_classes and _are_mostly_among([each.content.strip() for each in references], known):
+            return Choice()
+        return scorer_suiting(references) or (Exact() if settings.is_on else None)
+
+    def _affordable(self, scoring: Scoring) -> Scoring:
+        """Cut the questions down to a random sample, if answering them all could take long beside the training."""
+        questions, sampling = scoring.questions, scoring.sampling
+        most = min(max(_DEFAULT_NEW_TOKENS // sampling.longest, _FEWEST_DEFAULT_ROWS), _MOST_DEFAULT_ROWS)
+        if len(questions) <= most:
+            return scoring
+        self.context.reporter.info(
+            f"  scoring a sample of {most:,} of the {len(questions):,} held-out rows; eval.score=auto scores them all"
+        )
+        sample = [questions[at] for at in sorted(random.Random(0).sample(range(len(questions)), most))]
+        return replace(scoring, questions=sample, sampled_from=len(questions))
+
+    def _labels(self, answers: list[str], known: KnownLabels) -> list[str]:
+        """Return the labels to choose from: eval.labels if set, or else those that `predict` chooses from."""
         if typed := typed_labels(self.context):
             if others := sorted(set(answers) - set(typed)):
                 self.context.reporter.warn(f"eval.labels lacks answers that the rows have, such as {others[0]!r}.")
             return typed
-        if not (known := known_labels()) and not _are_labels(answers):
-            self.context.reporter.warn("Few answers repeat, so they are no labels. choice picks among the rows' own.")
-        labels = sorted({*known, *answers})
+        if _are_mostly_among(answers, known):
+            return known.names
+        if known.names or not are_labels(Counter(answers)):
+            self.context.reporter.warn(
+                "Few of these answers are known labels, so choice picks among the rows' own too."
+            )
+        labels = sorted({*known.names, *answers})
         are_usable = 1 < len(labels) <= MOST_LABELS and max(map(len, labels)) <= LONGEST_LABEL
         if not (self.prompt_format.is_chat and are_usable):
             raise InputError(
@@ -122,7 +162,7 @@ class EvalData:
 
     def _warn_if_sorted(self, answers: list[str]) -> None:
         changes = len(list(groupby(answers)))
-        if self.are_the_first and changes == len(set(answers)) <= len(answers) / _ROWS_FOR_A_LABEL:
+        if self.are_the_first and changes == len(set(answers)) <= len(answers) / _ROWS_IN_A_RUN:
             self.context.reporter.warn(
                 f"The file seems sorted: its first {count(len(self.rows), 'row')} hold "
                 f"{count(changes, 'answer')} only. Add data.eval_shuffle=true for a random sample."
@@ -155,10 +195,13 @@ class EvalData:
 
 
 def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tokenized: Tokenized) -> Scoring | None:
-    """Set up the `eval.score` scorer on a run's held-out rows, or return None if they are not scored."""
+    """Set up the scoring of a run's held-out rows, or return None if they are not scored."""
     settings, scoring = context.config.eval, None
-    if settings.is_on and (data := EvalData.held_out(context, context.data, prepared, bounded, tokenized)):
-        scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
+    data = EvalData.held_out(context, context.data, prepared, bounded, tokenized)
+    if data and settings.score != NONE:
+        # Rows that cannot be scored are an error only if the user asked for scores.
+        with nullcontext() if settings.is_on else suppress(InputError, RowError):
+            scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
     elif settings.is_on:
         context.reporter.info("  eval.score=auto scores nothing here, since no rows are held out.")
     if settings.by_score and not scoring:
@@ -166,17 +209,22 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
     return scoring
 
 
-def training_labels(request: DataRequest, bounded: Bounded) -> list[str]:
-    """Return the training data's distinct answers if they look like class labels, or else an empty list."""
-    # A short run may not train on every label, so more rows are searched than it uses.
-    most = max(_ROWS_SEARCHED_FOR_LABELS, bounded.target or 0) if bounded.train.length else bounded.target
+def training_labels(request: DataRequest, bounded: Bounded) -> KnownLabels:
+    """Return the labels of the training data, with those of an earlier run for the same task that it builds on."""
+    most = bounded.target
+    if most and bounded.train.length:
+        # A short run may not train on every label, so more rows are searched than it uses.
+        most = max(most, _ROWS_SEARCHED_FOR_LABELS)
 
     def search() -> dict[str, Any]:
-        found = find_labels(rows_of(bounded.train, most), RowFilter(request.data.filter))
-        return {"labels": found.names if found.are_classes else []}
+        return asdict(find_labels(rows_of(bounded.train, most), RowFilter(request.data.filter)))
 
-    question = ["labels", VERSION, rows_key(request), most]
-    return list(request.data_store.memoize(question, search)["labels"])
+    known = KnownLabels(**request.data_store.memoize(["known labels", VERSION, rows_key(request), most], search))
+    parent = Run.as_model(request.model_settings.name)
+    inherited = parent.record.get("labels", []) if parent else []
+    if known.are_classes and not set(inherited).isdisjoint(known.names):
+        return replace(known, names=sorted({*known.names, *inherited}))
+    return known
 
 
 def typed_labels(context: Context) -> list[str]:
@@ -184,11 +232,8 @@ def typed_labels(context: Context) -> list[str]:
     return list(dict.fromkeys(as_text(each).strip() for each in context.config.eval.labels or []))
 
 
-def _are_labels(answers: Sequence[str]) -> bool:
-    """Return whether the answers are few, short and repeated enough to be class labels."""
-    distinct = set(answers)
-    is_few = len(distinct) <= min(MOST_LABELS, len(answers) / _ROWS_FOR_A_LABEL)
-    return is_few and max(map(len, distinct)) <= LONGEST_LABEL
+def _are_mostly_among(answers: Sequence[str], known: KnownLabels) -> bool:
+    return 2 * sum(map(set(known.names).__contains__, answers)) > len(answers)
 
 
 class HeldOut:
@@ -199,10 +244,20 @@ class HeldOut:
         rows = tokenized.evaluation
         self.rows = runtime.eval_rows(rows, tokenized.evaluation_key) if rows else None
         self.scorer_identity = scoring.identity if scoring else None
+        self.scores_on_the_way = bool(scoring and not scoring.is_default)
 
-    def evaluate(self, model: LoadedModel) -> Evaluation:
-        evaluation = evaluate(model, self.rows, self._scoring)
-        if self._scoring and evaluation.is_new and not model.is_live:
+    def evaluate(self, model: LoadedModel, *, is_on_the_way: bool = False) -> Evaluation:
+        """Measure the loss and the score. On the way to the result, scores are taken only if the user asked."""
+        scoring = None if (is_on_the_way or model.is_live) and not self.scores_on_the_way else self._scoring
+        try:
+            evaluation = evaluate(model, self.rows, scoring)
+        except FtpipeError as error:
+            if not (scoring and scoring.is_default):
+                raise
+            # If the fault is not in the answers, this raises it again.
+            evaluation, self._scoring = evaluate(model, self.rows, None), None
+            model.spec.reporter.warn(f"The held-out answers are not scored: {first_line(error)}")
+        if evaluation.scores and evaluation.is_new and not model.is_live:
             model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {weights_in_words(model)}")
         return evaluation
 
@@ -258,8 +313,6 @@ class HeldOut:
             if scoring:
                 record["scoring"] = describe_scores(scoring, before)
                 record["eval_score"] = {"before": before.score, "after": after.score if after else None}
-                if scoring.sampling.choices:
-                    record["labels"] = scoring.labels
                 if after:
                     record["scoring"] = record_scores(scoring, before, after, folder.path, "held-out")
         if self.rows and after:

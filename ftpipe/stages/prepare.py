@@ -27,7 +27,7 @@ from ftpipe.runs.settings import Config
 
 VERSION = 1
 # Increase this when the detection of row formats changes, since an index stores each file's format.
-_DETECTION_VERSION = 5
+_DETECTION_VERSION = 6
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from ftpipe.data.probe_rows import PROBE_IMAGES
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.images import record_images
-from ftpipe.inference.evaluation import Evaluation
+from ftpipe.inference.evaluation import Evaluation, Scoring
 from ftpipe.pipeline.cache_store import Entry
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.package_versions import package_versions
@@ -17,7 +17,8 @@ from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.reproduction_check import check_inputs, check_tokens
 from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord
 from ftpipe.stages.bound import Bounded
-from ftpipe.stages.evaluation import HeldOut
+from ftpipe.stages.evaluation import HeldOut, training_labels
+from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.run_identity import identity_of, keep_current_figures, train_task
 from ftpipe.stages.tokenize import Tokenized, recorded_tokens, rows_key
 from ftpipe.training.checkpoints import read_state
@@ -66,6 +67,25 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     check_tokens(context, folder, fingerprint)
 
 
+def record_task(
+    context: Context, folder: RunWriter, prepared: Prepared, bounded: Bounded, scoring: Scoring | None
+) -> None:
+    """Record what `predict` needs to know of the task: a classifier's labels, and any columns that were assumed."""
+    known = training_labels(context.data, bounded)
+    labels = known.names if known.are_classes else []
+    if scoring and scoring.sampling.choices:
+        labels = scoring.labels
+    with folder.changing() as record:
+        record.pop("labels", None)
+        record.pop("commonest_label", None)
+        if labels:
+            record["labels"], record["commonest_label"] = labels, known.commonest
+        if prepared.shapes[0].is_assumed:
+            record["assumed_columns"] = prepared.shapes[0].columns
+    if known.are_classes and not context.config.eval.is_on:
+        context.reporter.info(f"  the answers are {len(labels):,} labels, to which ftpipe predict is held")
+
+
 def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:
     """Copy the tokenizer into the run folder before training, so that an unfinished run can be loaded too."""
     folder.publish(prompt_format.tokenizer_folder, TOKENIZER)
@@ -79,7 +99,7 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
     settings, is_cached = context.config.train, entry.status == "cached"
     final, chosen = (entry.folder / entry.result[name] for name in ("checkpoint", "chosen"))
     state = read_state(final)
-    is_scored = bool(held_out.scorer_identity) and not settings.eval_subset
+    is_scored = held_out.scores_on_the_way and not settings.eval_subset
     keep_current_figures(context, state, held_out.scorer_identity)
     if after.metrics and is_cached and settings.eval_every and not best_step(state.history[:-1], by_score=is_scored):
         what, how = ("no curve of the score", "scored") if best_step(state.history[:-1]) else ("no curve", "evaluated")

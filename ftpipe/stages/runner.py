@@ -28,7 +28,7 @@ from ftpipe.stages.export import export, peek_exports
 from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run_identity import folder_for, train_task
-from ftpipe.stages.run_records import claim_folder, record_rows, record_stages
+from ftpipe.stages.run_records import claim_folder, record_rows, record_stages, record_task
 from ftpipe.stages.tokenize import Tokenized, peek_tokens, tokenize, tokenize_sample
 from ftpipe.stages.train import Pause, Paused, peek_training
 from ftpipe.stages.train_and_evaluate import Trained, recorded_round, train_and_evaluate
@@ -122,6 +122,7 @@ def _tokenize(state: RunState) -> None:
 def _train(state: RunState) -> None:
     context, options, workers = state.context, state.options, state.workers
     scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
+    record_task(context, state.monitor.folder, state.prepared, state.bounded, scoring)
     state.trained = train_and_evaluate(
         context, state.tokenized, scoring, state.monitor, workers, options.pause, keeps_base=options.is_trial
     )

@@ -109,7 +109,7 @@ def _figures_at(paused: Paused, model: LoadedModel, held_out: HeldOut) -> dict[s
     """Return the held-out metrics of a paused trial's checkpoint, by which successive halving ranks the trials."""
     if not paused.step:
         return None
-    return {"step": paused.step, **held_out.metrics(held_out.evaluate(model.at(paused.checkpoint)))}
+    return {"step": paused.step, **held_out.metrics(held_out.evaluate(model.at(paused.checkpoint), is_on_the_way=True))}
 
 
 def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:

@@ -71,7 +71,7 @@ def test_eval_agrees_with_the_run_and_with_peft_and_is_cached(pipeline, capsys, 
     run = pipeline.run("method=full", "train.max_steps=15", *KEEPING)
     own = json.loads(say(capsys, monkeypatch, "eval", "run", "--json")[1])
     assert {"before": own["base"]["loss"], "after": own["tuned"]["loss"]} == run.record["eval_loss"]
-    assert (own["base"]["score"], own["tuned"]["score"], own["metric"][:10]) == (0, 1, "same group")
+    assert (own["base"]["score"], own["tuned"]["score"], own["metric"]) == (0, 1, "same number")
 
     other = [{**row, "answer": f"#### {7 + number % 2}"} for number, row in enumerate(chat_rows(45)[40:])]
     write_rows("other.jsonl", other)

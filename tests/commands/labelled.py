@@ -61,10 +61,10 @@ class Plain:
         return self.tokenizer.decode(new).removesuffix("<|im_end|>")
 
     @torch.no_grad()
-    def likeliest(self, prompt, labels):
-        def log_prob(label):
-            ids, own = self.ids(prompt), self.tokenizer.encode(f"{label}<|im_end|>")
-            rows = self.model(torch.tensor([ids + own])).logits[0, len(ids) - 1 : -1].log_softmax(-1)
-            return rows[range(len(own)), own].sum()
+    def log_prob(self, prompt, label):
+        ids, own = self.ids(prompt), self.tokenizer.encode(f"{label}<|im_end|>")
+        rows = self.model(torch.tensor([ids + own])).logits[0, len(ids) - 1 : -1].log_softmax(-1)
+        return rows[range(len(own)), own].sum().item()
 
-        return max(labels, key=log_prob)
+    def likeliest(self, prompt, labels):
+        return max(labels, key=lambda label: self.log_prob(prompt, label))

@@ -60,8 +60,10 @@ def test_the_first_rows_are_called_so_and_a_sample_is_the_same_in_eval_and_in_a_
     assert [each["prompt"] for each in read_lines("c/evaluations/held-out.jsonl")] == [x["prompt"] for x in sample]
 
 
-def test_a_run_without_scores_gets_its_labels_from_its_training_rows(tickets, say):
-    tickets.run("data.path=train.csv", *COLUMNS, "train.max_steps=1", "output=runs/b", "until=train")
+def test_a_run_that_recorded_no_labels_gets_them_from_its_training_rows(tickets, say):
+    tickets.run("data.path=train.csv", *COLUMNS, "train.max_steps=1", "output=runs/b", "until=train", "eval.score=none")
+    # As earlier releases left it.
+    Path("runs/b/run.json").write_text(json.dumps({k: v for k, v in record_of("runs/b").items() if k != "labels"}))
     write_rows("one.jsonl", [{"prompt": "Item 1 is by the cloud", "answer": "sky"}])
     assert json.loads(say("eval runs/b data.path=one.jsonl --json")[1])["metric"] == "exact match"
     assert say("eval runs/b data.path=one.jsonl --score choice")[0] == 0
@@ -157,7 +159,7 @@ def test_mistakes_in_scoring_are_explained_before_any_step(pipeline):
         "eval.score=choice data.eval_path=long.jsonl": "needs answers that are labels",
         "eval.score=exact data.eval_rows=0": "no effect with data.eval_rows=0",
         "eval.score=exact eval.regex=a": "no effect with eval.score=exact",
-        "eval.max_new_tokens=3": "writes no answers",
+        "eval.score=none eval.max_new_tokens=3": "writes no answers",
         "eval.select_by=score eval.score=none": "no effect with eval.score=none",
         "data.eval_shuffle=true": "picked at random anyway",
     }.items():

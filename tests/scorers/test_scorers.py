@@ -77,8 +77,16 @@ def test_fields_and_calls_are_scored_in_parts():
 @pytest.mark.parametrize(
     ("references", "picked"),
     [
-        (["#### 5"], "same group"),
+        (
+            ["2 + 3 = 5\n#### 5", "So it is $\\boxed{1,200}$.", "-0.5", "3 * 4 = 12, so she has 12.", "Answer: 7"],
+            "same number",
+        ),
+        *(
+            ([each], "None")
+            for each in ("2024-01-05", "10:30", "Elm Street 12", "AB-123", "\\boxed{x^2}", "I am 5 now")
+        ),
         (["{}", "[1]"], "equal JSON"),
+        (['{"n": 1}'], "equal JSON"),
         (["{}", "a"], "None"),
         ([calling(("a", {}))], "same tool"),
     ],

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, permutations
+from statistics import median
 
 from ftpipe.data.rows.column_roles import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in, is_span
 from ftpipe.data.rows.field_checks import overrides_for, using_also, with_leftovers
@@ -22,7 +23,7 @@ from ftpipe.data.rows.records import (
     parse_record,
 )
 from ftpipe.data.rows.row_types import LABELLED, PAIR, PROMPT, is_rating, parse_transcript
-from ftpipe.data.rows.unused_fields import OPTION, Leftovers, is_bookkeeping, is_verdict
+from ftpipe.data.rows.unused_fields import OPTION, Leftovers, is_bookkeeping, is_verdict, names_a_class
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
 SAMPLE_ROWS = 100
@@ -49,6 +50,10 @@ _RARE_LAYOUTS = (
 )
 _KNOWN_COLUMNS = {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", *chain(*OPTIONAL_COLUMNS.values(), *_PAIR_COLUMNS)}
 _ANSWER_ROLES = ("answer", "reasoning", "chosen", "rejected", "label")
+# In characters. Longer texts may be documents to learn, with a category beside them.
+_LONGEST_CLASS, _SHORT_TEXT = 60, 1000
+# Columns whose values may repeat for another reason, such as the title of the document that a text is from.
+_NO_LABELS = {*_PROMPTS, *chain(*OPTIONAL_COLUMNS.values()), "role", "speaker", "title", "document", "chapter", "page"}
 _USUAL_LABELS = "label", "kto_tag"
 # The row kinds that change how a file's columns are detected and read.
 SPECIAL_KINDS = PROMPT, LABELLED
@@ -88,7 +93,10 @@ def detect_shape(
 ) -> Shape:
     """Detect which columns hold the prompt, the answer and so on from `sample`, a file's first rows."""
     detect = {PROMPT: _detect_prompt_only, LABELLED: _detect_rated, None: _detect_answered}[kind]
-    # The `later` rows do not affect the mapping. They can reveal unused fields that the first rows lack.
+    # The `later` rows can reveal labels and unused fields that the first rows of a sorted file lack.
+    if not (columns or kind) and (labelled := _texts_with_labels(sample, later)):
+        refuse_media(sample, [labelled["prompt"]], file, is_only_media)
+        return with_leftovers(Shape(labelled, detected=True, is_assumed=True), [*sample, *later])
     return with_leftovers(replace(detect(sample, columns, file), kind=kind), [*sample, *later])
 
 
@@ -149,6 +157,35 @@ def _detect_answered(sample: list[Record], columns: Columns | None, file: str) -
         raise InputError(message)
     refuse_media(sample, [name for name in filled if name == candidates[0].get("prompt")], file, is_only_media)
     return Shape(candidates[0] | images, detected=True)
+
+
+def _texts_with_labels(sample: list[Record], later: Sequence[Payload] = ()) -> Columns | None:
+    """Return the columns of a file that has just texts and their labels, unless its names say how to read it."""
+    names = [name for name in _column_names(sample) if not is_bookkeeping(name)]
+    if len(names) != 2 or image_column(sample):
+        return None
+    if (candidates := _candidates(names, sample)) and {"text": "text"} not in candidates:
+        return None
+    records = list(sample)
+    for payload in later:
+        with suppress(RowError):
+            records.append(parse_record(payload))
+    found = [{"prompt": a, "answer": b} for a, b in permutations(names) if _holds_labels(records, b, of=a)]
+    return found[0] if len(found) == 1 else None
+
+
+def _holds_labels(records: list[Record], name: str, *, of: str) -> bool:
+    """Return whether the column `name` plainly holds class labels of the texts in the column `of`."""
+    texts, values = ([each[key] for each in records if each.get(key) not in (None, "")] for key in (of, name))
+    if not (texts and values) or names_a_class(of) or name in _NO_LABELS:
+        return False
+    if any(isinstance(each, dict | list) for each in (*texts, *values)) or _holds_messages(texts[0]):
+        return False
+    labels, are_short_texts = set(map(str, values)), median(len(str(each)) for each in texts) <= _SHORT_TEXT
+    are_few = 1 < len(labels) <= len(values) / 2 and 2 * len(labels) <= len(set(texts))
+    # Any two of these will do, so a small file, or one of many labels, is recognized by its column's name.
+    signs = are_few + names_a_class(name) + are_short_texts
+    return signs >= 2 and max(map(len, labels)) <= _LONGEST_CLASS and any(isinstance(each, str) for each in texts)
 
 
 def _detect_prompt_only(sample: list[Record], columns: Columns | None, file: str) -> Shape:
@@ -225,6 +262,8 @@ def detect_prompt(sample: list[Record], typed: Columns | None, trained_on: Colum
     others = [name for name in names if not is_bookkeeping(name) and name not in images.values()]
     if not options and len(others) == 1:
         options = [{"prompt": others[0]}]
+    if not options and (labelled := _texts_with_labels(sample)):
+        options = [prompt_columns(labelled)]
     if len(options) != 1:
         problem = "could be read in several ways" if options else "has no column that ftpipe knows for a prompt"
         options = options or list(map(prompt_columns, _guess_columns(names, sample)))

@@ -55,6 +55,8 @@ class Shape:
     kind: str | None = None
     # Whether any of the sampled rows has an image. Later rows may have images even if not.
     has_images: bool = False
+    # Whether the columns were taken for texts and their labels by their values, since their names do not say.
+    is_assumed: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -75,6 +77,8 @@ class Shape:
         else:
             rating = f", rated by {names.pop('label')}" if "label" in names else ""
             text = "raw text" if self.columns == {"text": "text"} else " → ".join(names.values()) + rating
+        if self.is_assumed:
+            text += f" (assumed, since {names['answer']} holds labels; data.columns sets others)"
         return f"{text}, with images" if self.has_images else text
 
     def read(self, record: Record) -> RowContent:

@@ -97,15 +97,15 @@ def test_ids_and_repeats_stay_quiet_and_are_listed(pipeline, capsys):
         assert "warning" not in said
 
 
-@pytest.mark.parametrize("column", ["label", "category", "department"])
-def test_text_beside_a_class_is_ambiguous(column):
-    write_rows("a.jsonl", [{"id": n, "text": f"T{n}", column: "ab"[n % 2]} for n in range(4)])
+def test_long_documents_beside_a_class_are_ambiguous():
+    texts = [f"T{n}" + " word" * 300 for n in range(4)]
+    write_rows("a.jsonl", [{"id": n, "text": texts[n], "genre": "ab"[n % 2]} for n in range(4)])
     classifying, plain = offered(refusal("a.jsonl"))
-    assert (read("a.jsonl", *classifying)[1], read("a.jsonl", *plain)[1]) == (("T1", "b"), "T1")
+    assert (read("a.jsonl", *classifying)[1], read("a.jsonl", *plain)[1]) == ((texts[1], "b"), texts[1])
 
 
-def test_the_real_classification_file_is_ambiguous(shared_data):
-    assert "data.columns.answer=category" in refusal(shared_data / "banking77_train.csv")
+def test_the_real_classification_file_needs_no_columns(shared_data):
+    assert read(shared_data / "banking77_test.csv")[0][1] == "card_arrival"
 
 
 @pytest.mark.shows("data.filter", "data.check_fields")
