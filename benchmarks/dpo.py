@@ -48,7 +48,7 @@ def _with_ftpipe(task: dict[str, Any], folder: Path) -> dict[str, Any]:
     import ftpipe
 
     settings = f"objective=dpo device=cpu train.batch_size={_BATCH} train.lr={_LR} train.schedule=constant"
-    settings += f" train.shuffle=false data.eval_rows=0 until=train device.precision={task['precision']}"
+    settings += f" train.epochs=1 train.shuffle=false data.eval_rows=0 until=train device.precision={task['precision']}"
     places = f"data.path={task['data']}", f"cache={folder}/cache", f"output={folder}/run"
     record = ftpipe.run([*places, *settings.split()])
     steps = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]

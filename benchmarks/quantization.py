@@ -10,10 +10,12 @@ from benchmarks.comparing import save
 from ftpipe.cli.main import main as command
 from ftpipe.exporters.gguf.export import KL_LIMITS
 
+_RUN = ["+recipe=quickstart", "data.split=null", "train.max_steps=30", "train.lr=5e-4"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", default=["+recipe=quickstart"], help="the run to train and export")
+    parser.add_argument("overrides", nargs="*", default=_RUN, help="the run to train and export")
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         places = [f"cache={scratch}/cache", "log_level=warning"]

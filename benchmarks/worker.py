@@ -43,6 +43,7 @@ def with_ftpipe(workload: Workload, folder: Path) -> Measurement:
         "device.precision": workload.precision,
         "train.batch_size": workload.batch_size,
         "train.lr": workload.lr,
+        "train.epochs": 1,
         "train.schedule": "constant",
         "train.shuffle": "false",
         "train.keep_final_checkpoint": "false",

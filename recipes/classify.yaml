@@ -1,6 +1,6 @@
 # The data is model-written: scripts/make_recipe_data.py. No phrasing of the test rows occurs in training.
 about:
-  purpose: SmolLM2 135M sorts support tickets into six teams, in two minutes on a CPU
+  purpose: SmolLM2 135M sorts support tickets into six teams, in minutes on a CPU
   memory: 3 GB
 
 data:
@@ -9,11 +9,6 @@ data:
   columns:
     prompt: text
     answer: team
-
-train:
-  epochs: 2
-  batch_size: 12
-  lr: 1e-3
 
 eval:
   score: choice

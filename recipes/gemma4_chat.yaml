@@ -13,6 +13,4 @@ data:
   max_length: 2048
 
 train:
-  epochs: 1
   batch_size: 16
-  lr: 2e-4

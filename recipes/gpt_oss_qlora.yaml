@@ -20,7 +20,5 @@ device:
   gradient_checkpointing: true
 
 train:
-  epochs: 2
   batch_size: 16
-  lr: 1e-4
   save_every: 200

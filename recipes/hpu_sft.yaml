@@ -20,8 +20,6 @@ device:
   gradient_checkpointing: true
 
 train:
-  epochs: 1
   batch_size: 128
-  lr: 1e-5
   # Similar lengths in a step mean fuller micro-batches and fewer compiled shapes.
   length_groups: 8

@@ -22,6 +22,4 @@ device:
   gradient_checkpointing: true
 
 train:
-  epochs: 1
   batch_size: 128
-  lr: 1e-4

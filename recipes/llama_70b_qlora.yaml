@@ -16,6 +16,4 @@ data:
   max_length: 2048
 
 train:
-  epochs: 1
   batch_size: 16
-  lr: 1e-4

@@ -13,7 +13,6 @@ data:
   max_length: 2048
 
 train:
-  epochs: 1
   batch_size: 32
   lr: 1e-5
   warmup_ratio: 0.1

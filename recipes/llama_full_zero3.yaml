@@ -17,8 +17,6 @@ device:
   gradient_checkpointing: true
 
 train:
-  epochs: 1
   batch_size: 128
-  lr: 1e-5
   save_minutes: 30
   keep_checkpoints: 1

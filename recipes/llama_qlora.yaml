@@ -18,8 +18,6 @@ data:
   max_length: 2048
 
 train:
-  epochs: 1
   batch_size: 16
-  lr: 2e-4
   schedule: cosine
   save_every: 200

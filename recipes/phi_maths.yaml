@@ -13,8 +13,4 @@ data:
   max_length: 1024
 
 train:
-  epochs: 2
   batch_size: 16
-  lr: 1e-4
-  eval_every: 100
-  result: best

@@ -5,12 +5,11 @@ about:
 
 data:
   path: data/notes_train.jsonl
+  # A part of the rows is enough for this task, and keeps the run short.
+  split: train[:80]
   eval_path: data/notes_eval.jsonl
 
 train:
-  max_steps: 30
-  batch_size: 8
-  lr: 5e-4
   show_answers: 3
 
 eval:

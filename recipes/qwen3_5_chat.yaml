@@ -17,6 +17,4 @@ data:
     enable_thinking: false
 
 train:
-  epochs: 1
   batch_size: 16
-  lr: 2e-4

@@ -17,6 +17,4 @@ data:
   overflow: drop
 
 train:
-  epochs: 2
   batch_size: 16
-  lr: 1e-4

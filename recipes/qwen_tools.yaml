@@ -12,7 +12,4 @@ data:
   max_length: 4096
 
 train:
-  epochs: 2
   batch_size: 16
-  lr: 1e-4
-  eval_every: epoch

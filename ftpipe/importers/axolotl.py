@@ -101,6 +101,8 @@ def translate(keys: Keys, devices: int | None) -> None:
     _data(keys)
     _images(keys)
     hf_trainer.optimizer(keys, lr=None)
+    if "train.lr" not in keys.settings:
+        keys.differs("learning_rate", "Axolotl has no default for it. ftpipe chooses one from the model and the steps.")
     hf_trainer.length(keys, epochs=1)
     hf_trainer.schedule(keys, "cosine", warmup=0.03)
     if keys.settings.get("train.schedule") == "cosine" and (ratio := keys.number("cosine_min_lr_ratio")):

@@ -61,9 +61,9 @@ def test_a_preset_replaces_an_earlier_preset_whole(config, write):
 
 
 def test_steps_and_epochs_clear_each_other(config):
-    train = config("+recipe=quickstart", "train.epochs=2").train
+    train = config("+recipe=two_step_sft", "train.epochs=2").train
     assert (train.epochs, train.max_steps) == (2, None)
-    train = config("+recipe=llama_qlora", "train.max_steps=7").train
+    train = config("+recipe=dials", "train.max_steps=7").train
     assert (train.epochs, train.max_steps) == (None, 7)
 
 

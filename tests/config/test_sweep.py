@@ -17,9 +17,9 @@ def trials(*lines, **app_options):
 
 
 def test_each_trial_is_composed_anew_and_hydra_leaves_nothing_behind(workspace):
-    found = trials("+recipe=quickstart,llama_qlora", "seed=range(2)")
+    found = trials("+recipe=two_step_sft,llama_qlora", "seed=range(2)")
     assert [(c.method.name, c.train.max_steps, c.seed) for c in found] == [
-        ("lora", 30, 0), ("lora", 30, 1), ("qlora", None, 0), ("qlora", None, 1),
+        ("lora", 25, 0), ("lora", 25, 1), ("qlora", None, 0), ("qlora", None, 1),
     ]  # fmt: skip
     assert Path.cwd() == workspace and not list(workspace.iterdir())
 

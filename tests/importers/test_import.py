@@ -18,6 +18,7 @@ from ftpipe.importers.config_to_recipe import import_config, recipe_of, report_l
 from ftpipe.importers.key_report import Keys, Ledger, Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import value_of
+from ftpipe.training.default_rules import open_settings
 from tests.support import chat_rows, rated_rows, tiny_model, write_rows
 from tests.vision import vision_model, write_pictures
 
@@ -95,6 +96,21 @@ def imported(config, devices=None):
 def config_of(result, *typed):
     Path("ours.yaml").write_text(recipe_of(result), encoding="utf-8")
     return compose(HydraApp(None, None), ["+recipe=ours.yaml", *typed]).config
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        ({"model_name_or_path": "org/model", "dataset_name": "org/chats"}, (2e-5, 3, 8)),
+        ({"model_name_or_path": "org/model", "stage": "sft"}, (5e-5, 3, 8)),
+        ({"base_model": "org/model", "learning_rate": 1e-4}, (1e-4, 1, 1)),
+    ],
+    ids=["TRL", "LLaMA-Factory", "Axolotl"],
+)
+def test_a_silent_config_gets_the_trainers_defaults_and_leaves_nothing_to_ftpipes_rules(theirs, expected):
+    train = config_of(imported(theirs), "data.path=rows.jsonl").train
+    assert (train.lr, train.epochs, train.batch_size) == expected
+    assert not open_settings(train) and not train.is_steered_by_evaluation
 
 
 def keys_under(result, verdict):

@@ -14,7 +14,7 @@ from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.objectives.sft import Sft
 from ftpipe.training import default_rules
-from tests.support import Run, chat_rows, write_rows
+from tests.support import Run, chat_rows, objective_settings, pair_rows, write_rows
 
 MACHINE = ["device=cpu", "device.precision=fp32", "device.threads=1", "device.fast_paths=false", "until=train"]
 
@@ -67,6 +67,7 @@ def test_a_plain_run_learns_as_planned_says_why_and_stays_the_same_run(command, 
     for key, chosen in record["chosen"].items():
         assert settings[key.removeprefix("train.")] == chosen["value"]
         assert any(f"{key}=" in line and chosen["reason"] in line for line in banner.splitlines())
+        assert f"{key}={chosen['value']}" in (first.path / "report.html").read_text()
 
     again = run("train.lr=null")
     assert (again.path, again.executed, again.record["chosen"]) == (first.path, [], record["chosen"])
@@ -148,3 +149,26 @@ def test_settings_that_need_others_work_with_the_chosen_ones_or_are_refused(run)
     }.items():
         with pytest.raises(InputError, match=message):
             run(*typed.split())
+
+
+@pytest.mark.slow
+def test_halving_over_rates_ends_with_the_run_that_its_winner_is_alone(command, run):
+    assert main(["-m", *command, "train.lr=1e-5,1e-2", "sweep.halving=2", "output=sweep"]) == 0
+    alone = run("train.lr=1e-2", "cache=other")
+    winner = Run.of({**json.loads(Path("sweep/best/run.json").read_text()), "path": "sweep/best"})
+    assert winner.losses == alone.losses and "train.lr" not in winner.record["chosen"]
+    (pruned,) = [path for path in Path("sweep").glob("run-*") if settings_of(path)["lr"] == 1e-5]
+    assert main(["continue", str(pruned), "until=train"]) == 0
+    finished = json.loads((pruned / "run.json").read_text())
+    assert finished["status"] == "done" and finished["chosen"] == winner.record["chosen"]
+    assert main(["eval", "sweep/best", "--score=none"]) == main(["export", "sweep/best"]) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dpo", "kto", "grpo", "distill"])
+def test_every_objective_is_evaluated_on_the_way_and_exports_an_evaluated_step(run, workspace, name):
+    write_rows("pairs.jsonl", pair_rows(24))
+    settings = objective_settings(workspace) | {"dpo": ["objective=dpo", "data.path=pairs.jsonl"]}
+    trained = run(*settings[name], "data.eval_path=null", "data.eval_rows=3", "train.eval_subset=2")
+    evaluated = [line["step"] for line in trained.metrics if line.keys() & {"eval_loss", "eval_reward"}]
+    assert len(evaluated) > 1 and trained.record["training"]["exported_step"] in evaluated

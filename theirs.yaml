@@ -1,0 +1,2 @@
+base_model: org/model
+learning_rate: 0.0001
