@@ -54,7 +54,7 @@ def sweep(
     """Run a sweep as `ftpipe -m` would, and return the trials' records, best first.
 
     If `overrides` is a mapping, its list values are swept. Each record has the trial's values of the swept settings as
-    `swept`. Failed trials come last, with `status` and `error`.
+    `swept`, and `is_tied` says whether it shares the first place. Failed trials come last, with `status` and `error`.
     """
     from ftpipe.commands.sweep import run_sweep
 
@@ -66,7 +66,7 @@ def sweep(
     failed = [
         {"status": "failed", "error": each.error, "path": None, "swept": each.swept} for each in results if each.status
     ]
-    return [*(dict(each.record) for each in ranking.runs), *failed]
+    return [*({**each.record, "is_tied": each in ranking.tied} for each in ranking.runs), *failed]
 
 
 def load(name: Place | Mapping[str, Any], overrides: Settings = ()) -> "Model":

@@ -1,6 +1,7 @@
 """Compare tuned models with their base models and each other, by held-out loss, perplexity and answer score."""
 
 import json
+from argparse import BooleanOptionalAction
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def main(arguments: list[str]) -> int:
     how.add_argument("--score", choices=_Scorers(), help="how answers are scored (as in the run, or else auto)")
     how.add_argument("--regex", metavar="PATTERN", help="score by this pattern's group, in its last match")
     parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="the longest answer (by the data's own)")
-    parser.add_argument("--card", action="store_true", help="put the result into the model card; without, take it out")
+    parser.add_argument("--card", action=BooleanOptionalAction, help="add the result to the model card, or remove it")
     parser.add_argument("--json", action="store_true", help="print the result as JSON; of several runs, a list")
     options, display = parser.parse_intermixed_args(arguments), Display()
     if options.max_new_tokens and options.score in ("none", "choice"):
@@ -74,21 +75,37 @@ def main(arguments: list[str]) -> int:
 
 
 def _show_several(evaluations: dict[str, Comparison], as_json: bool, display: Display) -> None:
-    """Print the runs best first, each with its score's paired difference from the best run's."""
-
-    def standing(name: str) -> tuple[float, float]:
-        tuned = evaluations[name].result["tuned"]
-        return float("inf") if tuned["score"] is None else -tuned["score"], tuned.get("loss", -tuned.get("reward", 0))
-
-    best = evaluations[min(evaluations, key=standing)]
-    results: list[dict[str, Any]] = []
-    for name in sorted(evaluations, key=standing):
-        own = evaluations[name]
-        is_paired = own is not best and own.scores_key == best.scores_key
-        gap = paired_difference(own.scores, best.scores) if is_paired else None
-        results.append({"run": name, **own.result, "against_best": gap})
-    print(json.dumps(results) if as_json else printable(comparison_table(results)), flush=True)
-    if len({(each.scores_key, each.result["rows"]) for each in evaluations.values()}) > 1:
-        display.warn("These runs differ in their rows or their scorer. To compare them, add data.path= and --score.")
+    """Print a table for each set of runs that were measured alike."""
+    groups: dict[str, dict[str, Comparison]] = {}
+    for name, each in evaluations.items():
+        groups.setdefault(each.scores_key or each.loss_key, {})[name] = each
+    results, tables = list[dict[str, Any]](), list[str]()
+    for group in groups.values():
+        ranked = _best_first(group)
+        results += [{**each, "table": len(tables)} for each in ranked]
+        bases = {name: each.model.context.model.weights_digest for name, each in group.items()}
+        tables.append(comparison_table(ranked, bases, with_losses=_have_one_loss(group)))
+    print(json.dumps(results) if as_json else printable("\n\n".join(tables)), flush=True)
+    if len(groups) > 1:
+        display.warn(
+            "These runs differ in their rows or their scorer, or in what their loss means, so only those in one table "
+            "can be compared. For a single table, add data.path= and --score."
+        )
     if any(each["against_best"] for each in results):
         display.info("\nRuns are compared with the best row by row. Where that interval holds 0, it may be chance.")
+
+
+def _have_one_loss(group: dict[str, Comparison]) -> bool:
+    return len({each.loss_key for each in group.values()}) == 1
+
+
+def _best_first(group: dict[str, Comparison]) -> list[dict[str, Any]]:
+    """Return the runs' results in order, each with its score's paired difference from the best run's."""
+
+    def standing(name: str) -> tuple[float, float]:
+        tuned = group[name].result["tuned"]
+        return -(tuned["score"] or 0), tuned.get("loss", -tuned.get("reward", 0)) if _have_one_loss(group) else 0
+
+    names = sorted(group, key=standing)
+    gaps = {name: paired_difference(group[name].scores, group[names[0]].scores) for name in names[1:]}
+    return [{"run": name, **group[name].result, "against_best": gaps.get(name)} for name in names]

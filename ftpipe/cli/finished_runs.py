@@ -48,6 +48,8 @@ def runs(arguments: list[str]) -> int:
 
 def show_ranking(ranking: Ranking, page: str, display: Display) -> None:
     print(printable(ranking.table()), flush=True)
+    if ranking.conclusion:
+        display.info(ranking.conclusion)
     if ranking.caution:
         display.warn(ranking.caution)
     try:

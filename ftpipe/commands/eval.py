@@ -11,7 +11,7 @@ from ftpipe.config.recipe_safety import as_typed
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.column_detection import SPECIAL_KINDS
 from ftpipe.images import check_held_out_unchanged
-from ftpipe.inference.evaluation import Evaluation, evaluate, record_scores
+from ftpipe.inference.evaluation import Evaluation, Scoring, evaluate, record_scores
 from ftpipe.need_handlers import handlers_of
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_extra_models_merged
@@ -25,13 +25,14 @@ from ftpipe.runs.migrations import evaluation_id
 from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer, Scores
 from ftpipe.scorers.function import names_a_function
-from ftpipe.scorers.settings import AUTO, NONE
+from ftpipe.scorers.settings import AUTO, NONE, EvalSettings
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.evaluation import EvalData
 from ftpipe.stages.prepare import prepare, request_without_idle_settings
 from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
 from ftpipe.training.checkpoints import read_state
-from ftpipe.training.objective import Objective, longest_sequence
+from ftpipe.training.objective import Objective, longest_sequence, need_of
+from ftpipe.training.objective_needs import ReferenceLogProbs
 
 READS = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
@@ -48,8 +49,10 @@ class Comparison(NamedTuple):
     result: dict[str, Any]
     # The tuned model's score for each row.
     scores: Scores
-    # Identifies the rows and the scorer. Where it is equal, two models can be compared row by row.
+    # Identifies the rows and the scorer. Where it is equal, two models can be compared row by row. "" without scores.
     scores_key: str
+    # Identifies the rows' tokens and the objective. Where it is equal, two losses or rewards can be compared.
+    loss_key: str
 
 
 def evaluate_named(
@@ -59,7 +62,7 @@ def evaluate_named(
     reporter: Reporter,
     *,
     scorer: Scorer | None = None,
-    in_card: bool = False,
+    in_card: bool | None = None,
 ) -> Comparison:
     """Open the model or run called `name`, and evaluate it against its base model."""
     lines = _completed_overrides(overrides, run, reporter)
@@ -67,8 +70,11 @@ def evaluate_named(
         return compare_with_base(model, scorer, in_card=in_card)
 
 
-def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool = False) -> Comparison:
-    """Evaluate the base and the tuned model, and save the result in the run. `scorer` overrides eval.score."""
+def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool | None = None) -> Comparison:
+    """Evaluate the base and the tuned model, and save the result in the run.
+
+    `scorer` overrides eval.score. `in_card` puts the result into the model cards or takes it out. None leaves them.
+    """
     settings, objective = model.context.config.eval, model.context.config.objective.build()
     data, rows_format = _other_rows(model) if _names_data(model.typed) else _held_out_rows(model)
     scorer, scoring = scorer or model.context.scorer, None
@@ -100,11 +106,27 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
         result["id"] = evaluation_id(model.run.record, result)
     if scoring:
         result |= record_scores(scoring, base, tuned, model.run.path if model.run else None, result["id"])
-    result["in_card"] = in_card
+    result["in_card"] = bool(in_card)
     if isinstance(model, OpenRun):
-        _store(model, result)
-    scores_key = digest_of([scoring.scorer.identity, [each.columns for each in scoring.questions]] if scoring else None)
-    return Comparison(model, result, tuned.scores, scores_key)
+        _store(model, result, in_card)
+    return Comparison(model, result, tuned.scores, _scores_key(scoring, settings), _loss_key(model, data))
+
+
+def _scores_key(scoring: Scoring | None, settings: EvalSettings) -> str:
+    if not scoring:
+        return ""
+    return digest_of([scoring.scorer.identity, settings.max_new_tokens, [each.columns for each in scoring.questions]])
+
+
+def _loss_key(model: OpenModel, data: EvalData) -> str:
+    settings = model.context.config.objective
+    objective = settings.build()
+    rows = (data.rows.row(at) for at in range(len(data.rows)))
+    # Prompts may differ, as by a system prompt, but a loss is on the labelled tokens.
+    labels = [digest_of([each.ids[each.loss_mask].tolist() for each in row]) for row in rows]
+    base = model.context.model.weights_digest if need_of(objective, ReferenceLogProbs) else None
+    source = data.request.eval_fingerprints or data.request.fingerprints
+    return digest_of([source, labels, base, objective.metrics.settings_behind("loss", vars(settings))])
 
 
 def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
@@ -156,13 +178,14 @@ def _figures(evaluation: Evaluation, objective: Objective) -> dict[str, Any]:
     return {**evaluation.metrics, "perplexity": perplexity, "score": evaluation.score}
 
 
-def _store(model: OpenRun, result: dict[str, Any]) -> None:
-    """Save an evaluation result in run.json and the HTML report, and update the model card if it is affected."""
+def _store(model: OpenRun, result: dict[str, Any], in_card: bool | None) -> None:
+    """Save an evaluation result in run.json and the HTML report, and rewrite the model cards if that was asked for."""
     with model.run.changing() as record:
         earlier = record.get("evaluations", [])
+        if in_card is None:
+            result["in_card"] = any(each["id"] == result["id"] and each["in_card"] for each in earlier)
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
-    in_card = result["in_card"] or any(each["id"] == result["id"] and each["in_card"] for each in earlier)
-    if in_card and model.run.export_folder == model.run.path:
+    if in_card is not None and model.run.export_folder == model.run.path:
         delivered = [name for name, each in model.run.record.get("exports", {}).items() if each.get("path")]
         Publisher(model.context, result["step"], model.run, model.run).write_cards(delivered)
     Monitor(model.context, model.run).close()

@@ -14,13 +14,14 @@ from pathlib import Path
 from ftpipe.backends.model_cache import clear_model_cache
 from ftpipe.commands.trial import Trial, TrialResult
 from ftpipe.config.hydra_app import HydraApp
-from ftpipe.config.sweep_plan import Sweep, plan_sweep
+from ftpipe.config.sweep_plan import UNEVEN_TOKENS, Sweep, plan_sweep
 from ftpipe.pipeline.atomic_files import read_json
-from ftpipe.pipeline.errors import FtpipeError, Interrupted, explain_write_failures
+from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, explain_write_failures
 from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.html_report import write_report
 from ftpipe.reports.ranking import Ranking
+from ftpipe.reports.run_metrics import RunMetrics, shared_figures
 from ftpipe.runs.folder_writer import record_sweep
 from ftpipe.runs.run import Run
 from ftpipe.training.loop import OnStep
@@ -31,13 +32,8 @@ def run_sweep(
 ) -> tuple[list[TrialResult], Ranking | None]:
     """Run every trial, even after one fails. Return all the results, and a ranking of the trials that finished."""
     sweep, display = plan_sweep(app, overrides), Display()
-    if sweep.uneven:
-        display.warn(
-            f"The trials differ in {', '.join(sweep.uneven)}, which changes the scale of the held-out loss or reward "
-            "that they are ranked by. To rank them fairly, add eval.select_by=score."
-        )
-    if sweep.launcher.warning:
-        display.warn(sweep.launcher.warning)
+    for warning in filter(None, [sweep.warning, sweep.launcher.warning]):
+        display.warn(warning)
     if logs := sweep.launcher.logs:
         display.info(f"Submitting {count(sweep.size, 'job')} and waiting. The logs are in {logs}")
     with _explain_lost_jobs(logs) if logs else _explain_lost_processes(), _quiet_plugins():
@@ -59,6 +55,8 @@ def run_sweep(
             display.info(f"{result.title} {result.record['status']} in {result.path}.")
     ranking = Ranking(runs, sweep.folder) if runs else None
     if ranking:
+        if ranking.caution and not (ranking.ranked_by or sweep.warning):
+            display.warn(UNEVEN_TOKENS)
         _record_sweep(sweep, ranking, display)
     return results, ranking
 
@@ -92,7 +90,7 @@ def _halve(trial: Trial, factor: int, display: Display) -> list[TrialResult]:
         launch(1 / parts)
         alive = [number for number in running if not results[number].status]
         # A trial that an earlier command trained past this round has no figure to rank. It goes on as an extra.
-        ranked = sorted((number for number in alive if results[number].paused), key=lambda n: results[n].standing)
+        ranked = _best_first({number: results[number].run for number in alive if results[number].paused})
         best_folders = [*dict.fromkeys(results[number].path for number in ranked)][:survivors]
         losers = {number for number in ranked if results[number].path not in best_folders}
         results |= {number: _prune(results[number]) for number in losers}
@@ -105,6 +103,13 @@ def _halve(trial: Trial, factor: int, display: Display) -> list[TrialResult]:
     return [results[number] for number in range(trial.sweep.size)]
 
 
+def _best_first(paused: dict[int, RunMetrics]) -> list[int]:
+    """Return the numbers of the paused trials, ranked by held-out figures that mean the same in all of them."""
+    if not (names := shared_figures(list(paused.values()))) and paused:
+        raise InputError(UNEVEN_TOKENS)
+    return sorted(paused, key=lambda number: [paused[number].cost(name) for name in names])
+
+
 def _prune(result: TrialResult) -> TrialResult:
     run = Run(Path(result.path or ""))
     run.mark_pruned()
@@ -113,18 +118,34 @@ def _prune(result: TrialResult) -> TrialResult:
 
 
 def _record_sweep(sweep: Sweep, ranking: Ranking, display: Display) -> None:
-    """Write sweep.json, and create a symlink to the best trial's folder."""
+    """Write sweep.json, and create a symlink to the first trial's folder."""
+
+    def names(runs: Sequence[RunMetrics]) -> list[str]:
+        return list(dict.fromkeys(os.path.relpath(run.path, sweep.folder) for run in runs))
+
     record = {
         "params": sweep.params,
         "is_search": sweep.is_search,
         "n_trials": sweep.size,
         "halving": sweep.halving,
         # Best first.
-        "trials": list(dict.fromkeys(os.path.relpath(run.path, sweep.folder) for run in ranking.runs)),
+        "trials": names(ranking.runs),
+        "ranked_by": ranking.ranked_by,
+        "tied": names(ranking.tied),
+        "winner": names([ranking.winner])[0] if ranking.winner else None,
     }
     with explain_write_failures(sweep.folder):
-        if link := record_sweep(sweep.folder, record, ranking.best.path if ranking.best else None, display):
-            display.info(f"The best trial is linked as {link}.")
+        link = record_sweep(sweep.folder, record, ranking.best.path if ranking.best else None, display)
+    if not link:
+        return
+    if ranking.winner:
+        display.info(f"The best trial is linked as {link}.")
+    elif not ranking.ranked_by:
+        display.info(f"The trials cannot be ranked, so {link} only links the first in the table.")
+    elif ranking.tied:
+        display.info(f"No trial is clearly the best. {link} links the first of those that are tied.")
+    else:
+        display.info(f"The trial that was trained to the end is linked as {link}.")
 
 
 @contextmanager

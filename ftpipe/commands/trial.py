@@ -13,12 +13,12 @@ from ftpipe.commands.run import on_first_rank, run_composed
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.overrides import parse_overrides
-from ftpipe.config.sweep_plan import Sweep
+from ftpipe.config.sweep_plan import UNEVEN_TOKENS, Sweep
 from ftpipe.distributed.external_launch import external_ranks, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.hardware.memory import release_memory
 from ftpipe.hardware.selection import take_slot
-from ftpipe.pipeline.atomic_files import write_json
+from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.reports.console import Display
@@ -27,7 +27,6 @@ from ftpipe.runs.run import Run, RunRecord
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep
-from ftpipe.training.objective_metrics import standing_of
 from ftpipe.training.signals import scheduler_signals
 
 _EXPORT_VARIANTS = ("export.quantization", "export.precision")
@@ -49,10 +48,12 @@ class TrialResult:
     config_text: str = ""
     # This trial's values of the swept settings.
     swept: dict[str, Any] = field(default_factory=dict)
+    # The name of the held-out figure that a search optimizes.
+    figure: str = ""
 
     def __float__(self) -> float:
         """Return the value that Optuna minimizes."""
-        return self.standing[0]
+        return self.run.cost(self.figure)
 
     @property
     def paused(self) -> dict[str, Any] | None:
@@ -64,13 +65,9 @@ class TrialResult:
         """Return the run's results as of this trial's end, even if a later trial reused the same folder."""
         run = RunMetrics(Path(self.path or ""), cast(RunRecord, {**self.record, "swept": self.swept}))
         run.config_text = self.config_text
+        if self.paused:
+            run.result = self.paused
         return run
-
-    @property
-    def standing(self) -> tuple[float, float]:
-        """Return the key that trials are sorted by. Lower is better."""
-        run = self.run
-        return standing_of(self.paused or run.held_out("after"), by_score=run.is_selected_by_score)
 
 
 @dataclass(frozen=True)
@@ -93,10 +90,17 @@ class Trial:
             lines = self.sweep.trials[number]
         typed = parse_overrides(lines, self.app.parser, sweep=False)
         swept = {each.key: each.value for each in typed if each.key in self.sweep.params}
-        result = replace(self._run(number, lines), swept=swept)
+        result = replace(self._run(number, lines), swept=swept, figure=self.sweep.figure)
         if self.sweep.is_search:
             write_json(self.scratch / f"{number:08}.json", asdict(result))
+            self._check_comparable()
         return result
+
+    def _check_comparable(self) -> None:
+        """End a search whose trials turn out to be measured on different tokens, since it would follow their scale."""
+        results = (TrialResult(**read_json(path) or {}) for path in self.scratch.glob("*.json"))
+        if len({each.run.meaning_of(each.figure) for each in results if each.path}) > 1:
+            raise InputError(UNEVEN_TOKENS)
 
     def _run(self, number: int, lines: list[str]) -> TrialResult:
         swept = [line.lstrip("+") for line in lines if line.lstrip("+").partition("=")[0] in self.sweep.params]

@@ -33,6 +33,14 @@ _UNUSED_FOLDER = "hydra.sweep.dir=.", "hydra.sweep.subdir=."
 _MOST_TRIALS = 10_000
 # Parallel trials on a CPU by default. It is low since each holds its own model in main memory.
 _ON_A_CPU = 2
+_RANK_BY_SCORE = (
+    "To rank them by their answers, add eval.select_by=score and a scorer: eval.score=exact or rouge where the rows "
+    "have answers, or your own eval.score=FILE.py:NAME."
+)
+UNEVEN_TOKENS = (
+    "The trials differ in their held-out rows or tokens, so their losses cannot be compared. If the rows differ, give "
+    f"all the same data.eval_path. {_RANK_BY_SCORE}"
+)
 _NO_ACCOUNTING = (
     "This cluster's sacct knows no jobs, as submitit will say now and then. Jobs run as usual, but one that is "
     "cancelled or killed goes unnoticed: if squeue lists none and this command still waits, stop it and run it again."
@@ -78,8 +86,9 @@ class Sweep:
     halving: int | None
     # The parent of the trials' folders.
     folder: Path
-    # The objective's settings that differ between trials, and so make their losses incomparable.
-    uneven: list[str]
+    # The held-out figure that a search optimizes. It is "" if the settings allow none, and then `warning` says why.
+    figure: str
+    warning: str
 
 
 def holds_a_sweep(app: HydraApp, lines: Sequence[str]) -> bool:
@@ -122,6 +131,9 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
     if is_search:
         _check_search(sweeper, list(params), configs)
     _check_ranking(configs, is_search)
+    figure, warning = _common_figure(configs)
+    if warning and (is_search or configs[0].sweep.halving):
+        raise InputError(warning)
     launcher = _plan_launcher(app, for_launcher, configs)
     parents = {user_path(config.output or "runs") for config in configs}
     folder = parents.pop() if len(parents) == 1 else Path(os.path.commonpath([each.absolute() for each in parents]))
@@ -137,18 +149,25 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
         is_search=is_search,
         halving=configs[0].sweep.halving,
         folder=folder,
-        uneven=_incomparable_settings(configs),
+        figure=figure,
+        warning=warning,
     )
 
 
-def _incomparable_settings(configs: list[Config]) -> list[str]:
+def _common_figure(configs: list[Config]) -> tuple[str, str]:
+    """Return the name of a held-out figure whose meaning no trial's objective changes, or else why there is none."""
+    metrics = configs[0].objective.build().metrics
     if configs[0].eval.by_score or not configs[0].trains:
-        return []
-    if len({config.objective.name for config in configs}) > 1:
-        return ["objective"]
-    harmless = configs[0].objective.build().metrics.independent_of
-    names = [name for name in vars(configs[0].objective) if name not in harmless]
-    return [f"objective.{name}" for name in names if len({str(getattr(each.objective, name)) for each in configs}) > 1]
+        return "score", ""
+    for name in filter(None, [metrics.primary.name, metrics.accuracy]):
+        first, *others = (metrics.settings_behind(name, vars(config.objective)) for config in configs)
+        if not (uneven := [key for key in first if any(each[key] != first[key] for each in others)]):
+            return name, ""
+    keys = "objective" if "name" in uneven else ", ".join(f"objective.{key}" for key in uneven)
+    return "", (
+        f"The trials differ in {keys}, which changes what their held-out {metrics.primary.label} means, "
+        f"so it cannot rank them. {_RANK_BY_SCORE}"
+    )
 
 
 def _recipe_sweeps(app: HydraApp, typed: list[ParsedOverride]) -> dict[str, str]:

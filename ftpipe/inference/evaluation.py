@@ -19,10 +19,11 @@ from ftpipe.pipeline.progress import figure
 from ftpipe.scorers import statistics
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.calibration import calibration_record
-from ftpipe.training.evaluation import held_out_metrics, metrics_from
+from ftpipe.training.checkpoints import read_state
+from ftpipe.training.evaluation import Measured, held_out_metrics, metrics_from
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import ExampleSet, LossForm
-from ftpipe.training.objective_metrics import Metrics, mean_of
+from ftpipe.training.objective_metrics import ByRow, Metrics, mean_of
 from ftpipe.training.objective_needs import Policy
 
 
@@ -67,6 +68,8 @@ class Evaluation:
 
     # The loss and the objective's other metrics.
     metrics: Metrics
+    # The loss or reward of each row, and any accuracy that the objective has.
+    by_row: ByRow
     # One of each for every question. A score is None where the scorer does not apply.
     answers: list[Answered]
     scores: Scores
@@ -84,12 +87,12 @@ class Evaluation:
 
 def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None) -> Evaluation:
     """Measure the model's loss if `rows` is given, and generate and score its answers if `scoring` is given."""
-    metrics, is_new = _loss_metrics(model, rows) if rows else ({}, False)
+    (metrics, by_row), is_new = _loss_metrics(model, rows) if rows else (Measured({}, {}), False)
     if rows and is_new and not model.is_live:
         headline = rows.examples.objective.metrics.headline(metrics)
         model.spec.reporter.info(f"  held-out {headline} {weights_in_words(model)}")
     answers = _answers(model, scoring) if scoring else []
-    evaluation = Evaluation(metrics, answers, scoring.scorer.scores(answers) if scoring else [], is_new)
+    evaluation = Evaluation(metrics, by_row, answers, scoring.scorer.scores(answers) if scoring else [], is_new)
     if scoring and evaluation.score is None:
         raise InputError(f"The scorer {scoring.scorer} returned None for every row, so there is no score.")
     return evaluation
@@ -98,15 +101,15 @@ def evaluate(model: LoadedModel, rows: EvalRows | None, scoring: Scoring | None)
 def weights_in_words(model: LoadedModel) -> str:
     """Return a phrase that says which weights a metric describes, such as "before training" or "of the base model"."""
     if model.spec.training:
-        return "after training" if model.checkpoint else "before training"
+        return f"at step {read_state(model.checkpoint).step:,}" if model.checkpoint else "before training"
     return "of the tuned model" if model.checkpoint else "of the base model"
 
 
-def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
+def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Measured, bool]:
     """Return the objective's loss and metrics, and whether any were computed rather than read from the cache."""
     examples = rows.examples
 
-    def measure() -> Metrics:
+    def measure() -> Measured:
         retry = model.oom_retry
         with model.progress("evaluating row", len(examples)) as on_rows:
             return held_out_metrics(retry, examples, rows.policy(model), on_rows)
@@ -119,8 +122,9 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Metrics, bool]:
         return metrics_from(examples, log_probs), computed > 0
     # An objective may generate answers, which end at the stop tokens.
     inputs = {**rows.inputs, "stops": model.spec.prompt_format.stop_token_ids}
-    entry = model.spec.store.get_or_build(model.task("evaluate", rows.spec, inputs), lambda _: measure())
-    return entry.result, entry.status != "cached"
+    task = model.task("evaluate", {**rows.spec, "figures": Measured._fields}, inputs)
+    entry = model.spec.store.get_or_build(task, lambda _: measure()._asdict())
+    return Measured(**entry.result), entry.status != "cached"
 
 
 def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:

@@ -35,6 +35,8 @@ class Dpo(Objective):
         perplexity_note="of the chosen answers",
         record_field="eval_rewards",
         record_names={"reward_accuracy": "accuracy", "reward_margin": "margin"},
+        accuracy="reward_accuracy",
+        accuracy_depends_on=("loss",),
     )
 
     @property

@@ -48,6 +48,7 @@ class Kto(Objective):
         perplexity_note="of the good answers",
         record_field="eval_rewards",
         record_names={each.name: each.name for each in _METRICS},
+        accuracy="reward_accuracy",
     )
 
     @property
@@ -104,7 +105,9 @@ class Kto(Objective):
 
     def compute_metrics(self, batch: LossBatch) -> Metrics:
         rewards, is_good = self.beta * (batch.sequence_log_probs - batch.reference_log_probs), batch.values["sign"] > 0
-        metrics = {}
+        leads = batch.values["sign"] * (batch.sequence_log_probs - batch.reference_log_probs - batch.values["baseline"])
+        # A tie, as before the first step, is half right.
+        metrics = {"reward_accuracy": float(np.mean(np.sign(leads) + 1) / 2)}
         if is_good.any():
             metrics["good_reward"] = float(rewards[is_good].mean())
             metrics["good_loss"] = float(-batch.sequence_log_probs[is_good].sum() / batch.lengths[is_good].sum())

@@ -108,6 +108,8 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
     if step != training.get("steps"):
         lines.append(f"- These are the weights of step {step:,}")
     if step == training.get("exported_step"):
+        if start := record.get("before_step"):
+            lines.append(f'- "Before" is step {start:,} of the run that this one continues')
         if loss.get("after") is not None:
             lines.append(f"- Held-out loss: {loss['before']:.4f} before, {loss['after']:.4f} after")
         if "reward" in (rewards := record.get("eval_rewards") or {}).get("after", {}):

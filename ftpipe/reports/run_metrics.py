@@ -2,17 +2,20 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from ftpipe.objectives.settings import OBJECTIVES, ObjectiveSettings
-from ftpipe.runs.run import METRICS, Run
-from ftpipe.training.objective import Objective
-from ftpipe.training.objective_metrics import Metric, standing_of
+from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.runs.run import METRICS, ROW_FIGURES, Run
+from ftpipe.training.objective import Objective, need_of
+from ftpipe.training.objective_metrics import ByRow, Metric, mean_of
+from ftpipe.training.objective_needs import ReferenceLogProbs
 
 Line = dict[str, Any]
+SCORE = "score"
 
 
 class RunMetrics(Run):
@@ -25,8 +28,9 @@ class RunMetrics(Run):
 
     @cached_property
     def objective(self) -> Objective:
-        name = self.shown_settings.get("objective", {}).get("name")
-        return (ObjectiveSettings(name) if name in OBJECTIVES else ObjectiveSettings()).build()
+        settings = self.shown_settings.get("objective", {})
+        own = {name: settings[name] for name in ("name", "loss") if name in settings}
+        return (ObjectiveSettings(**own) if own.get("name") in OBJECTIVES else ObjectiveSettings()).build()
 
     @property
     def lineage(self) -> list[dict[str, Any]]:
@@ -48,14 +52,45 @@ class RunMetrics(Run):
         rounds = self.record.get("rounds") if self.record.get("status") in ("pruned", "paused") else None
         return rounds[-1] if rounds else None
 
-    @property
+    @cached_property
     def result(self) -> Line:
-        return self.stopped_at or self.held_out("after")
+        """Return the held-out metrics by which the run is ranked."""
+        accuracy = self.objective.metrics.accuracy
+        from_rows = {f"eval_{accuracy}": mean_of(self._rows[accuracy])} if accuracy and accuracy in self._rows else {}
+        return self.stopped_at or (from_rows | after if (after := self.held_out("after")) else {})
 
-    def standing(self, *, by_score: bool) -> tuple[float, ...]:
-        """Return the sort key for ranking runs, lowest best. A stopped trial ranks after those that trained longer."""
-        own = standing_of(self.result, by_score=by_score)
-        return math.isinf(own[1]), 1 / self.stopped_at["step"] if self.stopped_at else 0, *own
+    def figure(self, name: str) -> float | None:
+        return self.result.get(f"eval_{name}")
+
+    def cost(self, name: str) -> float:
+        """Return a held-out figure with the sign that makes lower better. A run without it has an infinite cost."""
+        value = self.figure(name)
+        return math.inf if value is None else value if name == "loss" else -value
+
+    def by_row(self, name: str) -> list[float | None]:
+        """Return each held-out row's share of a figure, or [] if the run has not recorded those."""
+        values, whole = self._rows.get(name, []), self.figure(name)
+        # A later trial may have evaluated the same folder in another way.
+        return values if whole is not None and math.isclose(mean_of(values) or 0, whole, abs_tol=1e-9) else []
+
+    @cached_property
+    def _rows(self) -> ByRow:
+        return dict((read_json(self.path / ROW_FIGURES) or {}).get("after", {}))
+
+    def meaning_of(self, name: str) -> str:
+        """Return what two runs must share for a held-out figure to mean the same in both."""
+        record, data = self.record, self.shown_settings.get("data", {})
+        counts = record.get("data", {}).get("evaluation") or {}
+        source = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
+        shared = [name, source, counts.get("usable"), data.get("filter"), data.get("eval_shuffle")]
+        if name == SCORE:
+            return json.dumps([*shared, record.get("scoring", {}).get("metric")])
+        settings = self.shown_settings.get("objective", {})
+        # An objective with a reference measures a model against its own base.
+        base = record.get("model", {}).get("digest") if need_of(self.objective, ReferenceLogProbs) else None
+        # Another tokenizer, template or length shows in the number of labelled tokens.
+        tokens = None if name == self.objective.metrics.accuracy else counts.get("labelled")
+        return json.dumps([*shared, base, tokens, self.objective.metrics.settings_behind(name, settings)])
 
     @property
     def score_metric(self) -> Metric:
@@ -63,14 +98,27 @@ class RunMetrics(Run):
 
     @cached_property
     def lines(self) -> list[Line]:
-        """Return each step's metrics, with run.json's held-out results added at step 0 and at the exported step."""
+        """Return each step's metrics, with run.json's held-out results added at the steps that they describe."""
         exported, after = self.record.get("training", {}).get("exported_step"), self.held_out("after")
         measured = {each["step"]: each for each in self.record.get("rounds", [])} | {exported: after}
-        steps = (measured.get(line["step"], {}) | line for line in self.metrics)
-        return [{"step": 0, **self.held_out("before")}, *steps]
+        measured = {self.record.get("before_step", 0): self.held_out("before")} | measured
+        return [measured.get(line["step"], {}) | line for line in [{"step": 0}, *self.metrics]]
 
     def curve(self, name: str) -> list[tuple[int, float]]:
         return [(line["step"], line[name]) for line in self.lines if line.get(name) is not None]
+
+
+def shared_figures(runs: Sequence[RunMetrics]) -> list[str]:
+    """Return the names of the held-out figures that all these runs have, with one meaning. The first ranks them."""
+    if not runs:
+        return []
+    metrics = runs[0].objective.metrics
+    first = [SCORE] if all(run.is_selected_by_score for run in runs) else []
+    return [
+        name
+        for name in dict.fromkeys([*first, metrics.primary.name, SCORE, metrics.accuracy])
+        if all(run.figure(name) is not None for run in runs) and len({run.meaning_of(name) for run in runs}) == 1
+    ]
 
 
 def parse_metrics(texts: Iterable[bytes]) -> list[Line]:

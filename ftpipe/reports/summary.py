@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,21 +29,22 @@ def summary(record: Any, config: Config, seconds: float, *, is_brief: bool = Fal
         return f"Done in {duration(seconds)}. The results are on node 0."
     folder = from_cwd(Path(record["path"]))
     done, is_trained = f"Done in {duration(seconds)}.", "train" in record["stages"]
+    judged = record.get("verdict", {}) if is_trained else {}
     if is_trained:
         done += f" {config.objective.build().metrics.summary(record)}"
     if is_brief:
-        return f"{done} It is in {folder}."
+        return " ".join(filter(None, [done, judged.get("text"), f"It is in {folder}."]))
     lines = [""]
     for sample in record["answers"] if is_trained else []:
         lines += [_labelled(label, sample[label]) for label in ("prompt", "before", "after")] + [""]
-    lines += filter(None, [done, _scores(record) if is_trained else "", verdict(record)])
+    lines += filter(None, [done, _scores(record) if is_trained else "", judged.get("text"), verdict(record)])
     if config.until != "export":
         return "\n".join([*lines, f"Stopped after {config.until}, in {folder}. Run it again without until= to go on."])
     models = [str(folder / format_named(name).path) for name in config.export.formats or []]
     lines += notes_on(record["exports"], config.export, folder, f"{_program()} export {shlex.quote(str(folder))}")
-    lines.append(f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}. To try it:")
-    image = " --image FILE" if record.get("rows_with_images") else ""
-    return "\n".join([*lines, f"  {_program()} chat {shlex.quote(str(folder))} --compare{image}"])
+    where = f"The model is in {' and '.join(models)}, and the report in {folder / REPORT}."
+    command = _program() + judged["command"].removeprefix("ftpipe")
+    return "\n".join([*lines, f"{where} To {judged['advice']}:", f"  {command}"])
 
 
 def _scores(record: Any) -> str:
@@ -133,8 +134,11 @@ def label_table(result: Result) -> str:
     return "\n".join([aligned(rows), "\nThe commonest confusions:", *confusions]) if confusions else aligned(rows)
 
 
-def comparison_table(results: Sequence[Result]) -> str:
-    """Return a table that compares several runs' evaluations, with their base models in the last rows."""
+def comparison_table(results: Sequence[Result], bases: Mapping[str, str], *, with_losses: bool) -> str:
+    """Return a table of runs that had the same rows and scorer, with their base models in the last rows.
+
+    `bases` has the digest of each run's base model. `with_losses` says whether their losses can be compared.
+    """
     is_share = all(each.get("is_share") for each in results if each["metric"])
     main = "loss" if any("loss" in each["tuned"] for each in results) else "reward"
     rows = [["run", main, "score", "95% interval", "against the best", "95% interval"]]
@@ -149,12 +153,20 @@ def comparison_table(results: Sequence[Result]) -> str:
         return cells
 
     rows += [line(each["run"], each, "tuned") for each in results]
-    bases = {(each["base"].get(main), each["base"]["score"]): each for each in reversed(results)}
-    for each in bases.values():
-        rows.append(line(f"the base of {each['run']}" if len(bases) > 1 else "the base", each, "base"))
-    first, used = results[0], 6 if any(each["metric"] for each in results) else 2
+    columns = [0, *([1] if with_losses else []), *(range(2, 6) if results[0]["metric"] else [])]
+    notes = []
+    for base in dict.fromkeys(bases[each["run"]] for each in results):
+        own = [each for each in results if bases[each["run"]] == base]
+        name = f"the base of {own[0]['run']}" if len(own) < len(results) else "the base"
+        lines = [line(name, each, "base") for each in own]
+        if len({tuple(each[at] for at in columns) for each in lines}) == 1:
+            rows.append(lines[0])
+        else:
+            notes.append(f"These runs prompt or load {name} differently. For its figures, evaluate one run at a time.")
+    first = results[0]
     scored_by = f", scored by {first['metric']}" if first["metric"] else ""
-    return f"On {first['data']} ({count(first['rows'], 'row')}){scored_by}\n{aligned([row[:used] for row in rows])}"
+    table = aligned([[row[at] for at in columns] for row in rows])
+    return "\n".join([f"On {first['data']} ({count(first['rows'], 'row')}){scored_by}", table, *notes])
 
 
 def _one_line(text: str, limit: int = _LONGEST_LABEL) -> str:

@@ -173,11 +173,11 @@ class RunWriter(Run):
 
 
 def record_sweep(folder: Path, record: dict[str, Any], best: Path | None, reporter: Reporter) -> Path | None:
-    """Write sweep.json, and link `best` to the winning trial. Return the link, if one was made."""
+    """Write sweep.json, and link `best` to the first trial of the ranking. Return the link, if one was made."""
     write_json(folder / SWEEP, record)
     link, fresh = folder / BEST_TRIAL, folder / f".{BEST_TRIAL}.{os.getpid()}"
     if link.exists() and not link.is_symlink():
-        reporter.warn(f"{link} is not ftpipe's, so it stays. The best trial is {best}.")
+        reporter.warn(f"{link} is not ftpipe's, so it stays. The first trial is {best}.")
         return None
     if best is None:
         link.unlink(missing_ok=True)
@@ -186,7 +186,7 @@ def record_sweep(folder: Path, record: dict[str, Any], best: Path | None, report
         fresh.symlink_to(os.path.relpath(best.resolve(), folder.resolve()), target_is_directory=True)
         move(fresh, link)
     except OSError as error:
-        reporter.warn(f"Could not link {link} ({error.strerror}). The best trial is {best}.")
+        reporter.warn(f"Could not link {link} ({error.strerror}). The first trial is {best}.")
         return None
     return link
 

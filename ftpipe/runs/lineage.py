@@ -69,6 +69,11 @@ class Continuation:
     def digest(self) -> str:
         return digest_of([self.run.record["train_key"], digests_as_saved(self.checkpoint)])
 
+    @property
+    def result(self) -> Path:
+        """Return the checkpoint of the model that the earlier run gave its user, which need not be its last."""
+        return self.run.checkpoints().get(self.run.result_step or 0, self.checkpoint)
+
     def unfilled_rows(self, train: TrainSettings) -> int:
         """Return how many fewer rows the parent run read than steps × batch size, due to partial batches."""
         return self.state.step * train.batch_size - self.state.rows_read
@@ -112,8 +117,9 @@ class Continuation:
             raise InputError(f"{run.path} would stop early at once. Raise train.early_stopping, or set it to null.")
         if (best := self._best(config)) and best not in run.checkpoints():
             raise InputError(f"Step {best} may stay the best, but {run.path} did not keep it. Add train.result=last.")
-        if damage := damage_to(self.checkpoint, context.store.digests):
-            raise _damaged(self.checkpoint, damage)
+        for checkpoint in {self.checkpoint, self.result}:
+            if damage := damage_to(checkpoint, context.store.digests):
+                raise _damaged(checkpoint, damage)
 
     def describe_schedule(self, train: TrainSettings, rows: ShardRows, batches: Batches) -> str:
         """Check that training can continue on these rows, and describe the remaining learning rate schedule."""

@@ -22,6 +22,7 @@ from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.setting_declarations import by_key, nested
 from ftpipe.runs.migrations import migrate_record, migrate_settings
 from ftpipe.runs.settings import Config
+from ftpipe.training.objective_metrics import ByRow
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -29,10 +30,14 @@ if TYPE_CHECKING:
 FORMAT = 1
 RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
-LOCKS = ".locks"
+LOCKS, ROW_FIGURES = ".locks", "evaluations/held-out-rows.json"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 Status = Literal["running", "done", "failed", "interrupted", "paused", "pruned"]
+Outcome = Literal["better", "no clear gain", "worse", "unknown"]
+Trend = Literal["improving", "flat", "overfitted", "unstable"]
+# The content of ROW_FIGURES: the held-out rows' figures from "before" and "after" training.
+RowFigures = dict[str, ByRow]
 
 
 class ModelRecord(TypedDict):
@@ -52,6 +57,19 @@ class StageRecord(TypedDict):
 class BeforeAndAfter(TypedDict):
     before: float | None
     after: float | None
+
+
+class Verdict(TypedDict):
+    """How a run compares with the model that it started from, and what to try next."""
+
+    outcome: Outcome
+    # How the held-out loss or reward moved towards the end. None without evaluations along the way.
+    trend: Trend | None
+    # Both in plain words.
+    text: str
+    # What `command` is for, as the words that follow "To". It is run in the folder `started_in`.
+    advice: str
+    command: str
 
 
 class Identity(TypedDict):
@@ -117,6 +135,9 @@ class RunRecord(TypedDict, total=False):
     rounds_measured_with: str
     # The totals, and what was observed of the model and the device.
     training: dict[str, Any]
+    verdict: Verdict
+    # The step whose weights "before" describes: 0, or one of the run that this one continues.
+    before_step: int
     eval_loss: BeforeAndAfter
     eval_score: BeforeAndAfter
     # How that score was taken, with its intervals, parts and worst mistakes, and a classifier's `baseline` and

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean, stdev
+from statistics import NormalDist, fmean, stdev
 from typing import Any
+
+import numpy as np
 
 from ftpipe.pipeline.progress import shortened
 from ftpipe.scorers.base import Answered, Scores
@@ -12,6 +14,12 @@ from ftpipe.scorers.base import Answered, Scores
 # The normal distribution's 97.5% quantile.
 _Z = 1.959964
 _SHOWN = 12
+# How often chance alone may pass for a gain. It is one side of a 95% interval.
+_LEVEL = 0.025
+# A change below this share of a figure is none, however steadily the rows show it.
+_LEAST_GAIN = 0.005
+# Up to this many rows, a p-value is exact for differences that are rounded to so many sizes.
+_MOST_EXACT_ROWS, _SIZES = 200, 128
 
 
 def is_right_or_wrong(scores: Scores) -> bool:
@@ -32,6 +40,40 @@ def paired_difference(scores: Scores, others: Scores) -> dict[str, Any] | None:
     """Return the mean per-row difference of two models' scores, and its 95% confidence interval."""
     gaps = [own - other for own, other in zip(scores, others, strict=True) if own is not None and other is not None]
     return {"mean": fmean(gaps), "interval": _around_the_mean(gaps)} if gaps else None
+
+
+def is_clear_gain(
+    own: Scores, others: Scores, *, lower_is_better: bool = False, tries: int = 1, least: float = _LEAST_GAIN
+) -> bool:
+    """Say whether one model's figures beat another's on the same rows, beyond chance and by the share `least`.
+
+    `tries` is the number of candidates that the first model was picked from on these rows (Bonferroni's correction).
+    """
+    pairs = np.array([pair for pair in zip(own, others, strict=True) if None not in pair], float).reshape(-1, 2)
+    gains = pairs[:, 1] - pairs[:, 0] if lower_is_better else pairs[:, 0] - pairs[:, 1]
+    return bool(gains.sum() > least * abs(pairs[:, 1].sum())) and sign_flip_p_value(gains.tolist()) <= _LEVEL / tries
+
+
+def sign_flip_p_value(gains: Sequence[float]) -> float:
+    """Return the chance of so large a sum if each row's gain were as likely to be a loss (a paired permutation test).
+
+    Unlike Student's test, it holds for a few rows, and for scores of 0 or 1, where it is McNemar's exact test.
+    """
+    changes = np.array([each for each in gains if each])
+    if len(changes) > _MOST_EXACT_ROWS:
+        return 1 - NormalDist().cdf(changes.sum() / math.sqrt((changes**2).sum()))
+    sizes = np.ceil(_SIZES * abs(changes) / abs(changes).max(initial=0)).astype(int)
+    # The chance of each total of the sizes of the rows that gain.
+    chances = np.ones(1)
+    for size in sizes:
+        gap = np.zeros(size)
+        chances = (np.concatenate([chances, gap]) + np.concatenate([gap, chances])) / 2
+    return float(chances[sizes[changes > 0].sum() :].sum())
+
+
+def fewest_rows(tries: int = 1) -> int:
+    """Return the number of rows below which no gain can be clear, even if every row shows it."""
+    return math.ceil(math.log2(tries / _LEVEL))
 
 
 def _around_the_mean(values: Sequence[float]) -> list[float] | None:

@@ -35,6 +35,7 @@ from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.evaluation import fair_limit, sample_prompts
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import sampling_limit
+from ftpipe.training.objective_metrics import ByRow, fold_means
 
 VERSION = 2
 _FILE = "questions.jsonl"
@@ -275,9 +276,15 @@ class HeldOut:
     def metrics(self, evaluation: Evaluation) -> dict[str, Any]:
         """Return the held-out metrics to log in metrics.jsonl for a training step."""
         line: dict[str, Any] = {f"eval_{name}": value for name, value in evaluation.metrics.items()}
+        if values := evaluation.by_row.get(self._runtime.objective.metrics.primary.name):
+            line["eval_folds"] = fold_means(values)
         if evaluation.score is not None:
             line |= {"eval_score": evaluation.score, "eval_scorer": self.scorer_identity}
         return line
+
+    def row_figures(self, evaluation: Evaluation) -> ByRow:
+        """Return each held-out row's loss or reward, and its score."""
+        return evaluation.by_row | ({"score": evaluation.scores} if self._scoring else {})
 
     def sample_answers(self, model: LoadedModel, evaluation: Evaluation) -> list[dict[str, Any]]:
         """Return the first train.show_answers held-out prompts, each with the model's generated answer."""
@@ -310,6 +317,7 @@ class HeldOut:
             }
             record.pop("eval_score", None)
             record.pop("scoring", None)
+            record.pop("verdict", None)
             if scoring:
                 record["scoring"] = describe_scores(scoring, before)
                 record["eval_score"] = {"before": before.score, "after": after.score if after else None}

@@ -6,16 +6,19 @@ from ftpipe.data.probe_rows import PROBE_IMAGES
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.images import record_images
 from ftpipe.inference.evaluation import Evaluation, Scoring
+from ftpipe.pipeline.atomic_files import from_cwd, write_json
 from ftpipe.pipeline.cache_store import Entry
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.package_versions import package_versions
 from ftpipe.pipeline.setting_declarations import nested, values_in_effect
 from ftpipe.reports.live_metrics import Monitor
+from ftpipe.reports.run_metrics import RunMetrics
+from ftpipe.reports.verdict import verdict_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.reproduction_check import check_inputs, check_tokens
-from ftpipe.runs.run import BEST, CHECKPOINT, TOKENIZER, StageRecord
+from ftpipe.runs.run import BEST, CHECKPOINT, ROW_FIGURES, TOKENIZER, RowFigures, StageRecord
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.evaluation import HeldOut, training_labels
 from ftpipe.stages.prepare import Prepared
@@ -120,3 +123,12 @@ def record_training(context: Context, folder: RunWriter, entry: Entry, held_out:
     folder.update(training=totals, versions=entry.result.get("versions", folder.record["versions"]))
     summary = summarize(totals, settings, context.reporter)
     return f"{summary}; evaluated again" if is_cached and after.is_new else summary
+
+
+def record_verdict(context: Context, folder: RunWriter, rows: RowFigures, *, is_trial: bool) -> None:
+    """Write the held-out rows' figures, and judge the trained run by them."""
+    if rows["after"]:
+        write_json(folder.path / ROW_FIGURES, rows, indent=None)
+    history, name = RunMetrics(folder.path, folder.record).metrics, str(from_cwd(folder.path.absolute()))
+    is_own = is_trial or not context.is_under_output
+    folder.update(verdict=verdict_of(folder.record, rows, history, context.config, name, has_own_command=is_own))

@@ -27,10 +27,10 @@ from ftpipe.stages.banner import print_banner
 from ftpipe.stages.evaluation import HeldOut, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.stages.run_identity import held_out_id, train_task
-from ftpipe.stages.run_records import record_tokenizer, record_training
+from ftpipe.stages.run_records import record_tokenizer, record_training, record_verdict
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.stages.train import Pause, Paused, Trainer, batches_of
-from ftpipe.training.checkpoints import read_state
+from ftpipe.training.checkpoints import read_state, with_joined_weights
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def train_and_evaluate(
     workers: WorkerGroup | None,
     pause: Pause | None,
     *,
-    keeps_base: bool,
+    is_trial: bool,
 ) -> Trained:
     """Train, evaluate and record the results, reusing whatever is cached. Raise `Paused` if told to pause."""
     started, config, folder = time.perf_counter(), context.config, monitor.folder
@@ -62,17 +62,19 @@ def train_and_evaluate(
     estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
 
     banner = partial(print_banner, context.chosen)
-    training = Training(config.train, config.objective.build(), config.seed, keeps_base, on_load=banner)
+    training = Training(config.train, config.objective.build(), config.seed, keeps_base=is_trial, on_load=banner)
     model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
         runtime.set_up(tokenized.train, folder, will_train=will_train)
         held_out = HeldOut(runtime, tokenized, scoring)
         runtime.free_memory()
 
-        before = held_out.evaluate(model)
-        answers_before = held_out.sample_answers(model, before)
-        # Cached now, while the base's weights are loaded.
+        # Cached now, before other weights take the place of the base's.
         base_logits(model)
+        start = model.at(with_joined_weights(origin.result, context.store)) if origin else model
+        before = held_out.evaluate(start)
+        answers_before = held_out.sample_answers(start, before)
+        folder.update(before_step=read_state(origin.result).step if origin else 0)
         held_out.record(folder, before)
 
         try:
@@ -91,6 +93,8 @@ def train_and_evaluate(
         estimate.note_speed(read_state(entry.folder / entry.result["checkpoint"]), entry.result["facts"]["hardware"])
     held_out.record(folder, before, after)
     summary = record_training(context, folder, entry, held_out, after)
+    rows = {"before": held_out.row_figures(before), "after": held_out.row_figures(after)}
+    record_verdict(context, folder, rows, is_trial=is_trial)
     check_result(context, folder)
     return Trained(replace(entry, seconds=time.perf_counter() - started), summary, probed, prompt_format)
 

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,43 +19,102 @@ from ftpipe.training.objective import (
     ExampleSet,
     LogLikelihood,
     LossBatch,
+    LossForm,
     Objective,
     SequenceLogProbs,
     need_of,
     sampling_limit,
 )
-from ftpipe.training.objective_metrics import Metrics, reward_metrics
+from ftpipe.training.objective_metrics import ByRow, Metrics, reward_metrics
 from ftpipe.training.objective_needs import Policy, Predictions, Rewards
 from ftpipe.training.step_plan import OnProgress, StepPlan
 
 Result = TypeVar("Result")
 OnRows = Callable[[float], None]
 _ROWS_AT_ONCE = 64
+_LOSS_GROUPS = 16
 _MAX_SHOWN_TOKENS = 512
 
 
-def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Metrics:
+class Measured(NamedTuple):
+    """An objective's metrics on some rows, and row by row those by which two models are compared."""
+
+    metrics: Metrics
+    by_row: ByRow
+
+
+def held_out_metrics(oom_retry: OomRetry, data: ExampleSet, policy: Policy, on_rows: OnRows) -> Measured:
     """Return the objective's loss and metrics on held-out rows. `on_rows` is called with the count of finished rows."""
     objective, rows = data.objective, data.take(range(len(data)))
     if need_of(objective, Rewards):
         return _greedy_rewards(rows, policy, sampling_limit(objective))
     step = objective.examples(rows, policy)
-    results = list(_evaluated(oom_retry, step.examples, objective, on_rows))
-    loss = sum(result.loss_sum for result in results) / objective.normalizer(step.examples)
-    measured = objective.compute_metrics(_batch(step.examples, _in_order(results))) if objective.metrics.logged else {}
-    return {"loss": loss, **step.metrics, **measured}
+    if objective.loss_form == LossForm.ROW_SUMS:
+        log_probs = sequence_log_probs(oom_retry, step.examples, on_rows)
+        losses = _row_losses(objective, step.examples, log_probs)
+    elif objective.loss_form == LossForm.CROSS_ENTROPY:
+        log_probs = _log_probs_apart(oom_retry, step.examples, on_rows)
+        losses = [-sum(row) for row in log_probs]
+    else:
+        losses, log_probs = _group_losses(oom_retry, step.examples, objective, on_rows)
+    metrics, by_row = _measured(objective, step.examples, log_probs, losses)
+    return Measured(metrics | step.metrics, by_row)
 
 
-def _greedy_rewards(rows: list[Example], policy: Policy, max_new_tokens: int) -> Metrics:
-    """Return the mean rewards of greedy answers to the rows' prompts."""
+def _log_probs_apart(oom_retry: OomRetry, examples: list[Example], on_rows: OnRows) -> list[list[float]]:
+    """Like `sequence_log_probs`, but a row's sequences need not fit into one micro-batch."""
+    apart = [Example([each]) for example in examples for each in example.sequences if each.labelled_tokens]
+    found = iter(sequence_log_probs(oom_retry, apart, lambda done: on_rows(done * len(examples) / len(apart))))
+    return [[next(found)[0] if each.labelled_tokens else 0.0 for each in example.sequences] for example in examples]
+
+
+def _group_losses(
+    oom_retry: OomRetry, examples: list[Example], objective: Objective, on_rows: OnRows
+) -> tuple[list[float], list[list[float]]]:
+    """Return the summed losses of a few groups of examples, and each example's log-probabilities."""
+    # A backend returns one sum for a loss that reads single tokens, and a pass for each row would be slow.
+    groups = min(len(examples), _LOSS_GROUPS)
+    losses, log_probs = [], []
+    for start, stop in pairwise(len(examples) * at // groups for at in range(groups + 1)):
+        report = partial(lambda start, done: on_rows(start + done), start)
+        results = list(_evaluated(oom_retry, examples[start:stop], objective, report))
+        losses.append(sum(result.loss_sum for result in results))
+        log_probs += _in_order(results)
+    return losses, log_probs
+
+
+def _row_losses(objective: Objective, examples: list[Example], log_probs: Sequence[Sequence[float]]) -> list[float]:
+    rows = zip(examples, log_probs, strict=True)
+    return [float(objective.compute_loss(np, _batch([example], [row]))) for example, row in rows]
+
+
+def _measured(
+    objective: Objective, examples: list[Example], log_probs: Sequence[Sequence[float]], losses: list[float]
+) -> Measured:
+    """Compute the metrics from the summed losses of the rows, or of groups of them."""
+    normalizer = objective.normalizer(examples)
+    metrics = {"loss": sum(losses) / normalizer}
+    by_row: ByRow = {"loss": [each * len(losses) / normalizer for each in losses]}
+    if objective.metrics.logged or objective.loss_form == LossForm.ROW_SUMS:
+        metrics |= objective.compute_metrics(_batch(examples, log_probs))
+    if name := objective.metrics.accuracy:
+        rows = zip(examples, log_probs, strict=True)
+        by_row[name] = [objective.compute_metrics(_batch([example], [row]))[name] for example, row in rows]
+    return Measured(metrics, by_row)
+
+
+def _greedy_rewards(rows: list[Example], policy: Policy, max_new_tokens: int) -> Measured:
+    """Return the rewards of greedy answers to the rows' prompts."""
     prompts = [row.sequences[0] for row in rows]
-    metrics = reward_metrics(policy.grade(prompts, policy.sample(prompts, Sampling(max_new_tokens))))
+    graded = policy.grade(prompts, policy.sample(prompts, Sampling(max_new_tokens)))
+    metrics = reward_metrics(graded)
     if metrics["reward"] is None:
         raise InputError(
             "No reward applies to any held-out row: each returned None, or found nothing in the rows' answers to "
             "compare with. Check objective.rewards against the data."
         )
-    return {name: value for name, value in metrics.items() if value is not None}
+    known = {name: value for name, value in metrics.items() if value is not None}
+    return Measured(known, {"reward": [each.total for each in graded]})
 
 
 def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows) -> list[list[float]]:
@@ -61,13 +122,11 @@ def sequence_log_probs(oom_retry: OomRetry, rows: list[Example], on_rows: OnRows
     return _in_order(_evaluated(oom_retry, rows, LogLikelihood(), on_rows))
 
 
-def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Metrics:
+def metrics_from(data: ExampleSet, log_probs: Iterable[Sequence[float]]) -> Measured:
     """Compute the loss and metrics from per-sequence log-probabilities alone, without running the model."""
     # This is right only for an objective whose loss form is `ROW_SUMS`.
-    objective, examples = data.objective, data.take(range(len(data)))
-    batch = _batch(examples, log_probs)
-    loss = float(objective.compute_loss(np, batch)) / objective.normalizer(examples)
-    return {"loss": loss, **objective.compute_metrics(batch)}
+    objective, examples, rows = data.objective, data.take(range(len(data))), list(log_probs)
+    return _measured(objective, examples, rows, _row_losses(objective, examples, rows))
 
 
 def step_metrics(objective: Objective, examples: list[Example], log_probs: SequenceLogProbs) -> dict[str, float | None]:

@@ -10,8 +10,11 @@ from ftpipe.training.objective_needs import Graded
 from ftpipe.training.settings import TrainSettings
 
 Metrics = dict[str, float]
+# By a metric's name, each held-out row's figure. Their mean is the metric. None where it does not apply to a row.
+ByRow = dict[str, list[float | None]]
 # Each reward is a metric too, under the user's name for it.
 REWARD_PREFIX = "rewards/"
+_FOLDS = 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,15 @@ class MetricSet:
     record_names: Mapping[str, str] | None = None
     # The objective's settings that do not affect held-out metrics. Runs that differ in any other cannot be compared.
     independent_of: tuple[str, ...] = ()
+    # A held-out share that ranks runs whose losses cannot be compared, and the settings that change what it means.
+    accuracy: str = ""
+    accuracy_depends_on: tuple[str, ...] = ()
+
+    def settings_behind(self, name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of the objective's settings that change the scale or the meaning of a held-out metric."""
+        if name == self.accuracy:
+            return {key: settings.get(key) for key in ("name", *self.accuracy_depends_on)}
+        return {key: value for key, value in settings.items() if key not in self.independent_of}
 
     def headline(self, values: Mapping[str, Any], prefix: str = "") -> str:
         """Format metrics as one line, such as "loss 0.6931, accuracy 50%"."""
@@ -119,6 +131,12 @@ def reward_metrics(graded: list[Graded]) -> dict[str, Any]:
         "completion_length": fmean(each.token_count for each in graded),
         "cut_off": fmean(each.is_cut_off for each in graded),
     }
+
+
+def fold_means(values: list[float | None]) -> list[float | None]:
+    """Return the means of a few interleaved groups of rows. They let two evaluations be compared pair by pair."""
+    means = (mean_of(values[first::_FOLDS]) for first in range(min(len(values), _FOLDS)))
+    return [None if each is None else float(f"{each:.5g}") for each in means]
 
 
 def is_evaluated(line: dict[str, Any]) -> bool:

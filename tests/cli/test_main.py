@@ -40,10 +40,14 @@ def test_a_cached_run_and_a_refusal_import_nothing_heavy(pipeline):
 @pytest.mark.slow
 def test_a_log_has_plain_lines_no_noise_and_a_command_that_works(pipeline):
     write_rows(pipeline.data, [{**row, "answer": "stone"} for row in chat_rows(40)])
-    result = pipeline.command(*pipeline.overrides("train.max_steps=25", "method=full", "train.lr=1e-2"), fresh=True)
+    result = pipeline.command(
+        *pipeline.overrides("train.max_steps=25", "method=full", "train.lr=1e-2", "data.eval_rows=8"), fresh=True
+    )
     assert (result.returncode, result.stdout) == (0, "")
     assert {"10", "20", "25"} <= set(re.findall(r"step (\d+)/25  loss [\d.]+  lr \S+  [\d,]+ tokens/s", result.stderr))
-    ours = re.compile(r"|(prepare|bound|tokenize|train|export) +ran .*|  \S.*|Done in .* → .*|The model is in .*")
+    ours = re.compile(
+        r"|(prepare|bound|tokenize|train|export) +ran .*|  \S.*|Done in .* → .*|(Better than|The model is in) .*"
+    )
     assert [line for line in result.stderr.split("\n") if not ours.fullmatch(line)] == []
     suggested = shlex.split(result.stderr.splitlines()[-1])
     answered = subprocess.run(

@@ -42,7 +42,7 @@ def test_eval_gives_each_label_the_confusions_and_the_mistakes(tickets, say):
     shown = words(part(page_of(Path("runs/a")), "evaluations"))
     assert "sky water works 2" in shown and "Item 60 is by the river sky water" in shown
     assert "test.csv" not in Path("runs/a/merged/README.md").read_text()
-    for flags, is_there in (["--card"], True), ([], False):
+    for flags, is_there in (["--card"], True), ([], True), (["--no-card"], False), ([], False):
         assert say("eval runs/a data.path=test.csv", *flags)[0] == 0
         assert ("test.csv" in Path("runs/a/merged/README.md").read_text()) == is_there
 

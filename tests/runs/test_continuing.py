@@ -38,7 +38,8 @@ def test_at_a_constant_rate_two_runs_equal_one_even_without_the_cache(pipeline, 
     more = continued("first", "train.max_steps=9")
     assert "after step 3, to step 9. The learning rate stays at 1.00e-02." in capsys.readouterr().err
     assert more.losses == pytest.approx(whole.losses, abs=1e-5) and contents("first") == before
-    assert more.record["eval_loss"] == pytest.approx(whole.record["eval_loss"], abs=1e-5)
+    ends = {"before": first.record["eval_loss"]["after"], "after": whole.record["eval_loss"]["after"]}
+    assert more.record["eval_loss"] == pytest.approx(ends, abs=1e-5)
     # The reference's scores are summed in other company, and so round otherwise.
     assert objective == "dpo" or adapter_bytes(more.path) == adapter_bytes(whole.path)
     (link,) = more.record["lineage"]
