@@ -8,6 +8,8 @@ import numpy as np
 from ftpipe.reports.verdict import compare
 
 ROWS = (3, 10, 30, 100)
+# The figure, its real gain, and that gain in words.
+CASES = ("loss", 0, "none"), ("score", 0, "none"), ("loss", 0.36, "30% lower"), ("score", 2, "50% to 84%")
 
 
 def share_called_better(rows: int, *, is_score: bool, steps: int, gain: float = 0.0, runs: int = 1000) -> float:
@@ -30,12 +32,7 @@ def share_called_better(rows: int, *, is_score: bool, steps: int, gain: float = 
 def main() -> None:
     print(f"| Figure | Real gain | Exported step | {' | '.join(f'{rows} rows' for rows in ROWS)} |")
     print("|---" * (3 + len(ROWS)) + "|")
-    for name, gain, words in (
-        ("loss", 0, "none"),
-        ("score", 0, "none"),
-        ("loss", 0.36, "-30%"),
-        ("score", 2, "50% to 84%"),
-    ):
+    for name, gain, words in CASES:
         for steps, picked in (1, "the last"), (10, "best of 10"):
             shares = (share_called_better(rows, is_score=name == "score", steps=steps, gain=gain) for rows in ROWS)
             print(f"| {name} | {words} | {picked} | {' | '.join(f'{each:.1%}' for each in shares)} |")

@@ -133,7 +133,7 @@ def test_the_suggested_command_works_when_pasted(pipeline, settings, outcome, en
 def test_each_objective_is_judged_by_rows_that_average_to_its_figure(pipeline, name):
     pairs = write_rows("pairs.jsonl", pair_rows(40))
     settings = {"dpo": ["objective=dpo", f"data.path={pairs}"], **objective_settings(pipeline.folder)}[name]
-    run = pipeline.run(*QUICK, *settings, "train.lr=1e-2", "train.max_steps=2", "until=train")
+    run = pipeline.run(*QUICK, *settings, "train.lr=1e-4", "train.max_steps=2", "until=train")
     rows = json.loads((run.path / "evaluations/held-out-rows.json").read_text())["after"]
     figure = "reward" if name == "grpo" else "loss"
     assert len(rows[figure]) > 2 and np.mean(rows[figure]) == pytest.approx(run.metrics[-1][f"eval_{figure}"])
