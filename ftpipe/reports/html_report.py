@@ -175,7 +175,8 @@ def _held_out(run: RunMetrics) -> dict[str, str]:
 def _change(run: RunMetrics, name: str) -> list[float]:
     """Return a held-out metric's values as [before training, after training], omitting any that is unknown."""
     curve = dict(run.curve(name))
-    before = curve.pop(run.record.get("before_step", 0), None)
+    curve.pop(run.record.get("before_step", 0), None)
+    before = run.held_out("before").get(name)
     after = run.held_out("after").get(name, curve[max(curve)] if curve else None)
     return [value for value in (before, after) if value is not None]
 

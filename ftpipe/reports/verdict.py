@@ -66,8 +66,9 @@ def verdict_of(
         sentences.append("It was still improving at the end.")
     elif curve.trend in ("overfitted", "unstable"):
         what = "overfitted" if curve.trend == "overfitted" else "got worse, also on its training rows,"
-        exported = ", which is the step that it exports" if training["exported_step"] == curve.best_step else ""
-        sentences.append(f"It {what} after step {curve.best_step:,}{exported}.")
+        exported = training["exported_step"]
+        kept = f", so step {exported:,} is exported" if exported < training["steps"] else ""
+        sentences.append(f"It {what} after step {curve.best_step:,}{kept}.")
     commands = NextCommands(record, history, config, folder)
     purpose, words = _advice(finding, curve, commands) if has_own_command else ("try it", commands.chat())
     return Verdict(
@@ -112,6 +113,8 @@ def _compare_scores(before: ByRow, after: ByRow, tries: int) -> Finding | None:
 def curve_of(history: Sequence[Line], primary: str) -> Curve:
     """Say how the held-out loss or reward moved towards the end of training. That takes two evaluations."""
     lines = [line for line in history if "eval_folds" in line]
+    # A continued run may evaluate more rows than the run before it did.
+    lines = [line for line in lines if len(line["eval_folds"]) == len(lines[-1]["eval_folds"])]
     if len(lines) < 2:
         return Curve(None)
     is_loss = primary == LOSS.name
@@ -128,7 +131,6 @@ def curve_of(history: Sequence[Line], primary: str) -> Curve:
     has_gained = is_clear_gain(
         last["eval_folds"], earlier["eval_folds"], lower_is_better=is_loss, least=_STILL_IMPROVING
     )
-    # A step that is not the best can hide a dip between the two.
     return Curve("improving" if has_gained and best is last else "flat", best["step"])
 
 
