@@ -57,6 +57,11 @@ class Scoring:
     sampled_from: int | None = None
 
     @property
+    def baseline_scores(self) -> Scores:
+        """Return each question's score for always answering with the most common label."""
+        return [float(each.reference.content.strip() == self.baseline) for each in self.questions]
+
+    @property
     def identity(self) -> str:
         """Return a hash of the scoring setup. Two scores are comparable only if their hashes match."""
         return digest_of([self.scorer.identity, self.sampling.longest, self.sampling.choices])[:8]
@@ -138,7 +143,9 @@ def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:
 def describe_scores(scoring: Scoring, *evaluations: Evaluation) -> dict[str, Any]:
     """Return the run.json fields that describe the score, such as its name and whether it is an accuracy."""
     is_share = all(statistics.is_right_or_wrong(each.scores) for each in evaluations)
-    return {"metric": str(scoring.scorer), "ranks_labels": scoring.scorer.ranks_labels, "is_share": is_share}
+    sample = {"sampled_from": scoring.sampled_from, "scored_rows": len(scoring.questions)}
+    fields = {"metric": str(scoring.scorer), "ranks_labels": scoring.scorer.ranks_labels, "is_share": is_share}
+    return fields | sample if scoring.sampled_from else fields
 
 
 def record_scores(
@@ -163,11 +170,8 @@ def record_scores(
         "confusions": statistics.confusions(tuned.answers) if scoring.labels else [],
         "mistakes": statistics.worst_mistakes(tuned.answers, tuned.scores),
     }
-    if scoring.sampled_from:
-        record["sampled_from"] = scoring.sampled_from
     if scoring.baseline:
-        has_it = [each.reference.content.strip() == scoring.baseline for each in scoring.questions]
-        record["baseline"] = {"label": scoring.baseline, "score": sum(has_it) / len(has_it)}
+        record["baseline"] = {"label": scoring.baseline, "score": mean_of(scoring.baseline_scores)}
     if scoring.sampling.choices:
         log_probs, are_right = [each.log_prob for each in tuned.answers], [bool(each) for each in tuned.scores]
         record["calibration"] = calibration_record(log_probs, are_right, scoring.labels)

@@ -84,7 +84,8 @@ class RunMetrics(Run):
         source = record.get("eval_data_fingerprint") or record.get("data_fingerprint")
         shared = [name, source, counts.get("usable"), data.get("filter"), data.get("eval_shuffle")]
         if name == SCORE:
-            return json.dumps([*shared, record.get("scoring", {}).get("metric")])
+            scoring = record.get("scoring", {})
+            return json.dumps([*shared, scoring.get("metric"), scoring.get("sampled_from") and scoring["scored_rows"]])
         settings = self.shown_settings.get("objective", {})
         # An objective with a reference measures a model against its own base.
         base = record.get("model", {}).get("digest") if need_of(self.objective, ReferenceLogProbs) else None

@@ -283,8 +283,11 @@ class HeldOut:
         return line
 
     def row_figures(self, evaluation: Evaluation) -> ByRow:
-        """Return each held-out row's loss or reward, and its score."""
-        return evaluation.by_row | ({"score": evaluation.scores} if self._scoring else {})
+        """Return each held-out row's loss or reward, its score, and that of the most common label."""
+        if not self._scoring:
+            return evaluation.by_row
+        baseline = {"baseline": self._scoring.baseline_scores} if self._scoring.baseline else {}
+        return {**evaluation.by_row, "score": evaluation.scores, **baseline}
 
     def sample_answers(self, model: LoadedModel, evaluation: Evaluation) -> list[dict[str, Any]]:
         """Return the first train.show_answers held-out prompts, each with the model's generated answer."""
