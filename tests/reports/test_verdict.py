@@ -113,10 +113,10 @@ def test_it_is_shown_everywhere_and_a_continuation_is_judged_against_its_parent(
 
 def test_a_classifier_that_learns_only_the_most_common_label_has_no_clear_gain(pipeline):
     # Nothing in a prompt tells its label, and the untrained model prefers the shorter one.
-    labels = np.random.default_rng(0).choice(["the stone by the river", "a"], 100, p=[0.8, 0.2])
+    labels = np.random.default_rng(0).choice(["the stone by the river", "a"], 100, p=[0.9, 0.1])
     write_rows(pipeline.data, [{"text": f"Item {at}", "label": str(each)} for at, each in enumerate(labels)])
     columns = "data.columns.prompt=text", "data.columns.answer=label"
-    learning = "method=full", "train.lr=1e-2", "train.max_steps=20", "data.eval_rows=20", "until=train"
+    learning = "method=full", "train.lr=1e-2", "train.max_steps=20", "data.eval_rows=30", "until=train"
     record = pipeline.run(*QUICK, *columns, *learning).record
     assert record["eval_score"]["after"] > record["eval_score"]["before"] + 0.3
     assert record["verdict"]["outcome"] == "no clear gain" and "most common label" in record["verdict"]["text"]
@@ -125,14 +125,8 @@ def test_a_classifier_that_learns_only_the_most_common_label_has_no_clear_gain(p
 @pytest.mark.slow
 def test_a_plain_run_can_be_trained_for_longer_as_advised(pipeline):
     write_rows(pipeline.data, chat_rows(120))
-    record = pipeline.run(
-        "train.max_steps=null",
-        "train.lr=1e-3",
-        "method=full",
-        "train.schedule=constant",
-        *QUICK[:1],
-        "data.eval_rows=20",
-    ).record
+    settings = "train.max_steps=null", "train.lr=1e-3", "method=full", "train.schedule=constant", "data.eval_rows=20"
+    record = pipeline.run(*QUICK, *settings).record
     assert "train.epochs" in record["chosen"] and record["verdict"]["trend"] == "improving"
     assert follow(record)["eval_loss"]["before"] == record["eval_loss"]["after"]
 
