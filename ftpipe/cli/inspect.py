@@ -75,7 +75,7 @@ class Inspection:
 
     def survey(self, progress: Progress) -> Survey:
         survey = Survey()
-        all_flags, digests = array("H"), array("Q")
+        all_flags, digests = array("I"), array("Q")
         for row in self.rows_of(self.feed):
             all_flags.append(row.flags)
             digests.append(_digest(row.sequences))
@@ -89,7 +89,7 @@ class Inspection:
                 survey.labelled += int(np.count_nonzero(each.loss_mask))
             if row.number % 64 == 0:
                 progress.update(row.number)
-        flags, identities = np.array(all_flags, np.uint16), np.array(digests, np.uint64)
+        flags, identities = np.array(all_flags, np.uint32), np.array(digests, np.uint64)
         repeats = identities != 0
         repeats[np.unique(identities, return_index=True)[1]] = False
         evaluated = self._evaluation_digests()
@@ -169,7 +169,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
 
 
 def _print_json(inspection: Inspection, reporter: Reporter) -> None:
-    flags = array("H")
+    flags = array("I")
     for row in inspection.rows_of(inspection.feed):
         flags.append(row.flags)
         for number, sequence in enumerate(row.sequences):
@@ -181,7 +181,7 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
                     {"start": span.start, "stop": span.stop, "digest": span.digest} for span in sequence.spans
                 ]
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
-    for warning in warnings_for(count_flags(np.array(flags, np.uint16)), "row", inspection.encoder.max_length):
+    for warning in warnings_for(count_flags(np.array(flags, np.uint32)), "row", inspection.encoder.max_length):
         reporter.warn(warning)
 
 

@@ -10,6 +10,7 @@ from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_safety import as_typed
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.column_detection import SPECIAL_KINDS
+from ftpipe.data.sources.data_paths import RemainingRows, dataset_items, with_test_split
 from ftpipe.images import check_held_out_unchanged
 from ftpipe.inference.evaluation import Evaluation, Scoring, evaluate, record_scores
 from ftpipe.need_handlers import handlers_of
@@ -17,7 +18,7 @@ from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.open_model import OpenModel, OpenRun, open_model, open_run, with_extra_models_merged
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.progress import Reporter
+from ftpipe.pipeline.progress import Reporter, count
 from ftpipe.reports.live_metrics import Monitor
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import DataRequest
@@ -29,7 +30,8 @@ from ftpipe.scorers.settings import AUTO, NONE, EvalSettings
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.evaluation import EvalData
 from ftpipe.stages.prepare import prepare, request_without_idle_settings
-from ftpipe.stages.tokenize import rows_key, tokenize, tokenize_task
+from ftpipe.stages.split import earlier_rows, warn_of_unknown_rows
+from ftpipe.stages.tokenize import rows_key, seen_among, tokenize, tokenize_task
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.objective import Objective, longest_sequence, need_of
 from ftpipe.training.objective_needs import ReferenceLogProbs
@@ -101,6 +103,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
     key = digest_of([content, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
     result: dict[str, Any] = {"id": key, "key": key, "data": data.name, "step": step, "rows": len(data.rows)}
     result |= {"scored_rows": 0, "base": _figures(base, objective), "tuned": _figures(tuned, objective)}
+    result["overlap"] = data.overlap
     result["metric"] = str(scoring.scorer) if scoring else None
     if model.run:
         result["id"] = evaluation_id(model.run.record, result)
@@ -202,31 +205,53 @@ def _held_out_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
     bounded = bound(request, prepared)
     tokenized = tokenize(request, prepared, bounded)
     if not (held_out := EvalData.held_out(model.context, request, prepared, bounded, tokenized)):
-        raise InputError(f"{model.name} held no rows out. Name some to evaluate on with data.path=.")
+        problem = "was trained on all of its evaluation rows" if tokenized.overlap else "held no rows out"
+        raise InputError(f"{model.name} {problem}. Name some to evaluate on with data.path=.")
     if model.run:
         check_held_out_unchanged(model.run.record, tokenized.entry.result)
     return replace(held_out, prompt_format=model.prompt_format), tokenized.prompt_format
 
 
 def _other_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
-    """Return the rows that data.path names, and the format that they were tokenized in."""
+    """Return the rows that data.path names, without those that were trained on, and the format of their tokens."""
     request = _request_for_other_rows(model)
     prepared = prepare(request)
     bounded = bound(request, prepared)
     tokenized = tokenize(request, prepared, bounded)
-    rows, name = tokenized.train, ", ".join(source.name for source in request.sources)
+    rows, feed, name = tokenized.train, bounded.train, ", ".join(map(_name_of, request.data.path or []))
     is_part = bool(bounded.target and bounded.target < (bounded.train.length or math.inf))
     is_start = is_part and request.seed is None
     if is_part:
         name = f"{'the start' if is_start else 'a sample'} of {name}"
-    key = digest_of([rows_key(request), len(rows)])
-    data = EvalData(model.context, request, prepared, model.prompt_format, bounded.train, rows, key, is_start, name)
+    trained = earlier_rows(request)
+    warn_of_unknown_rows(trained.unknown, request.reporter)
+    seen = seen_among(rows, trained)
+    # Naming the training split is how a user asks for the score on rows that were trained on.
+    is_meant = "data.split" in model.typed and (request.data.split or "").partition("[")[0] == "train"
+    left_out = [] if is_meant else seen
+    key = digest_of([rows_key(request), len(rows), left_out])
+    if left_out:
+        rows, feed = rows.without(left_out), RemainingRows(feed, left_out)
+        if not rows:
+            raise InputError(
+                f"{model.name}, or a run before it, was trained on every row of {name} or on a twin of it, so none is "
+                "held out. Name other rows or, to score training rows on purpose, add data.split=train."
+            )
+        read = count(tokenized.counts["read"], "row")
+        request.reporter.warn(f"{len(seen):,} of {read} overlap the training rows, and are left out of the figures.")
+    elif seen:
+        name = f"{name}, with {count(len(seen), 'row')} that it was trained on"
+    data = EvalData(model.context, request, prepared, model.prompt_format, feed, rows, key, is_start, name, len(seen))
     return data, tokenized.prompt_format
+
+
+def _name_of(item: Any) -> str:
+    return f"{item['path']} ({item['split']})" if item.get("split") else str(item["path"])
 
 
 def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
     # Tokenizing needs one training row, to learn the special tokens from.
-    request = replace(model.context.data, max_rows=1, length_settings=None)
+    request = replace(model.context.data, max_rows=1, length_settings=None, scored_run=model.run)
     if not model.run:
         return request
     record, sources = model.run.record, request.sources
@@ -238,7 +263,7 @@ def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
         )
     # If the base's tokenizer and template are sure to be those that training had, their tokens are cached.
     trained = record["stages"].get("tokenize")
-    is_unchanged = trained and trained["key"] == tokenize_task(model.context.data).key
+    is_unchanged = trained and trained["key"] == tokenize_task(replace(model.context.data, resumed_run=model.run)).key
     return request if is_unchanged else _with_runs_tokenizer(request, model.run)
 
 
@@ -259,7 +284,11 @@ def _request_for_other_rows(model: OpenModel) -> DataRequest:
     data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
     # As for held-out rows, only answers count.
     data = replace(data, train_on="answers") if data.train_on == "all" else data
-    request = replace(model.context.data, data=data, max_rows=max_rows, seed=seed, length_settings=None)
+    items = dataset_items(data.path, {})
+    if "data.split" not in model.typed:
+        items = [with_test_split(item, data, model.context.store) for item in items]
+    request = replace(model.context.data, data=replace(data, path=[*items]), max_rows=max_rows, seed=seed)
+    request = replace(request, length_settings=None, scored_run=model.run)
     request = request_without_idle_settings(request, dict.fromkeys(kept, f"in the run {model.name}"))
     return _with_runs_tokenizer(request, model.run) if model.run else request
 

@@ -107,6 +107,7 @@ def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Con
     context = Context(
         composed.config, reporter, is_dry_run, composed.name, composed.command, composed.is_under_output, composed.given
     )
+    context = replace(context, is_length_swept=composed.is_length_swept)
     # Setting train.lr to null, say, leaves it to the rule.
     return replace(context, given=context.given - open_keys(context), unresolved_train=composed.config.train)
 

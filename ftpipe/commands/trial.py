@@ -23,6 +23,7 @@ from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.run_metrics import RunMetrics
+from ftpipe.runs.context import LENGTH_SETTINGS
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
@@ -117,6 +118,7 @@ class Trial:
             variants = [str(value_of(composed.config, key)) for key in _EXPORT_VARIANTS if key in self.sweep.params]
             pause = Pause(self.share) if self.share else None
             options = RunOptions(is_trial=True, label=label, on_step=self.on_step, pause=pause)
+            composed = replace(composed, is_length_swept=any(key in self.sweep.params for key in LENGTH_SETTINGS))
             return run_composed(replace(composed, name="-".join([composed.name, *variants])), options)
 
         try:

@@ -65,6 +65,8 @@ class Composed:
     link: tuple[str, Any] | None = None
     # Whether `output` is the parent of the run folder, as for a sweep's trials and a chain's earlier runs.
     is_under_output: bool = False
+    # Whether this is a trial of a sweep over the run's length.
+    is_length_swept: bool = False
 
 
 class Earlier(NamedTuple):

@@ -40,6 +40,7 @@ class Flag(IntFlag):
     NEW_LEFTOVER = auto()
     OTHER_PROMPT = auto()
     LOST_VARIABLES = auto()
+    HELD_OUT_TWIN = auto()
 
 
 @dataclass
@@ -53,6 +54,8 @@ class EncodedRow:
     problem: str | None = None
     # The digest of each image file and address that was read for the row.
     outside: dict[str, str] = field(default_factory=dict)
+    # The digests of a usable row's prefixes, by which its twins are found.
+    digests: list[int] = field(default_factory=list)
 
 
 DROPS = {
@@ -62,6 +65,7 @@ DROPS = {
     "too_long": "too long for data.max_length",
     "same_answers": "with the same answer twice",
     "filtered": "left out by data.filter",
+    "held_out_twin": "with the prompt of a held-out row",
 }
 _NOTES = {
     "lost_reasoning": "The chat template leaves out the reasoning of {rows}, so it is not trained. Choose a model "
@@ -80,7 +84,7 @@ _NOTES = {
 }
 
 
-def count_flags(flags: NDArray[np.uint16]) -> dict[str, Any]:
+def count_flags(flags: NDArray[np.uint32]) -> dict[str, Any]:
     found = {name.lower(): int(np.count_nonzero(flags & flag.value)) for name, flag in Flag.__members__.items()}
     dropped = {reason: number for reason in DROPS if (number := found.pop(reason))}
     return {"read": len(flags), "dropped": dropped, **found}
@@ -98,7 +102,7 @@ def length_advice(max_length: int, counts: dict[str, Any]) -> str:
 def warnings_for(counts: dict[str, Any], noun: str, max_length: int) -> list[str]:
     read, dropped = counts["read"], counts["dropped"]
     found = []
-    if sum(dropped.values()) - dropped.get("filtered", 0) >= _HEAVY_SHARE * read:
+    if sum(dropped.values()) - dropped.get("filtered", 0) - dropped.get("held_out_twin", 0) >= _HEAVY_SHARE * read:
         advice = length_advice(max_length, counts) if "too_long" in dropped else "ftpipe inspect shows which."
         found.append(f"Dropped {sum(dropped.values()):,} of {count(read, noun)}: {describe_drops(counts)}. {advice}")
     if counts["truncated"] >= _HEAVY_SHARE * read:

@@ -1,36 +1,22 @@
-"""Choosing the held-out rows and the order of the training rows, independently of how long a run trains."""
+"""The order of the training rows, independently of how long a run trains, and holding rows out by position."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.pipeline.errors import InputError
-from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.seeded_shuffle import permuted, seed_from
 
 Indices = NDArray[np.int64]
 
-_MAX_AUTOMATIC_HOLD_OUT = 64
-_MIN_ROWS_FOR_HOLD_OUT = 20
-ROWS_FOR_FULL_HOLD_OUT = 10 * _MAX_AUTOMATIC_HOLD_OUT
 _MIXTURE_PERIOD = 10_000
 
 
-def hold_out_size(asked: float | None, sizes: Sequence[int], *, is_stream: bool) -> int:
-    """Return how many rows to hold out for evaluation: `asked`, or else a default based on the datasets' `sizes`."""
-    if asked is None:
-        # Each stream gives an equal share, so the shortest one sets the size.
-        rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
-        return min(rows // 10, _MAX_AUTOMATIC_HOLD_OUT) if rows >= _MIN_ROWS_FOR_HOLD_OUT else 0
-    asked = rows_for(asked, sum(sizes))
-    # A stream's rows are counted only up to ROWS_FOR_FULL_HOLD_OUT, so it may have more.
-    if asked >= sum(sizes) and not (is_stream and ROWS_FOR_FULL_HOLD_OUT in sizes):
-        raise InputError(
-            f"data.eval_rows={asked} leaves nothing to train on: the data has {count(sum(sizes), 'row')}. "
-            "Lower it, or give the evaluation rows in a file of their own with data.eval_path."
-        )
-    return asked
+def size_by_position(sizes: Sequence[int], *, is_stream: bool) -> int:
+    """Return how many rows data.hold_out_by=position holds out by default, of datasets with these `sizes`."""
+    # Each stream gives an equal share, so the shortest one sets the size.
+    rows = min(sizes) * len(sizes) if is_stream else sum(sizes)
+    return min(rows // 10, 64) if rows >= 20 else 0
 
 
 def rows_for(amount: float, total: int) -> int:
@@ -39,7 +25,7 @@ def rows_for(amount: float, total: int) -> int:
 
 
 def held_out_rows(total: int, size: int) -> Indices:
-    """Pick the indices of the evaluation rows, the same for every seed so that runs are comparable."""
+    """Pick `size` indices at random, the same for every seed so that runs are comparable."""
     return permuted(np.arange(size), total, seed_from("held out"))
 
 

@@ -108,11 +108,23 @@ class DataSettings:
         None,
         "How many rows to evaluate on. A number below 1 is a share of the rows, and 0 turns evaluation off. With "
         "separate evaluation data, the first rows of it are used; unset, all of them. Without, the rows are held out "
-        "of the training data; unset, a tenth of them and at most 64. Data with fewer than 20 rows has none held out "
-        "by default.",
+        "of the training data; unset, [about a tenth](data.md#held-out-rows) of them and at most 1,000.",
         CONTENT,
         at_least=0,
         describes="data.path",
+    )
+    hold_out_by: Literal["content", "position"] = setting(
+        "content",
+        "How held-out rows are picked. `position` is for repeating the runs of 0.1.0: it picks at most 64 rows by "
+        "default, and lets their twins be trained on.",
+        "bound",
+        neutral="position",
+        describes="data.path",
+        needs=[
+            only_with("data.eval_path", None),
+            only_with("data.eval_split", None),
+            not_with("data.eval_rows", 0, fix="use data.eval_rows=1 or more", is_strict=True),
+        ],
     )
     eval_shuffle: bool = setting(
         False,

@@ -17,6 +17,7 @@ from ftpipe.data.rows.column_detection import SPECIAL_KINDS
 from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
 from ftpipe.data.sources.data_paths import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
+from ftpipe.exporters.merged import MergedFormat
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.files import ModelFiles
@@ -37,7 +38,7 @@ from ftpipe.scorers.base import Scorer
 from ftpipe.training.settings import TrainSettings
 
 Found = TypeVar("Found")
-_LENGTH_SETTINGS = ("train.max_steps", "train.batch_size", "train.length_groups")
+LENGTH_SETTINGS = ("train.max_steps", "train.batch_size", "train.length_groups")
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,12 @@ class DataRequest:
     length_settings: Mapping[str, Any] | None = None
     # Used in place of the files that `model_settings` names, such as for a run's own tokenizer.
     model_files: ModelFiles | None = None
+    # Whether all held-out rows are evaluated, however few rows are trained on.
+    evaluates_all: bool = False
+    # The run that is repeated or continued, whose held-out rows are kept.
+    resumed_run: Run | None = None
+    # The finished run that is evaluated. Its held-out rows are kept too, and no row that it trained on is scored.
+    scored_run: Run | None = None
 
     def spec(self, stage: str) -> dict[str, Any]:
         """Return the model and data settings that go into a stage's cache key."""
@@ -93,6 +100,14 @@ class DataRequest:
     @cached_property
     def model(self) -> ModelFiles:
         return self.model_files or model_of(self.model_settings, self.store)
+
+    @cached_property
+    def earlier_run(self) -> Run | None:
+        """Return the latest run whose training went into the weights, so that its rows must not be evaluated on."""
+        name, path = self.model_settings.name, user_path(self.model_settings.name)
+        # A run's merged/ folder is an ordinary model, but has learnt the same rows.
+        is_export = path.name == MergedFormat.path and "train_key" in Run(path.parent).record
+        return self.scored_run or (Run.open(name) if is_export else Run.as_model(name))
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -144,6 +159,8 @@ class Context:
     given: frozenset[str] = frozenset()
     # The stored run that the command means, as it was before the command. See `stages/run_identity.py`.
     same_run: Run | None = None
+    # Whether this is a trial of a sweep over the run's length.
+    is_length_swept: bool = False
     # The command's `train` settings, until rules have filled in the open ones. See `stages/chosen_settings.py`.
     unresolved_train: TrainSettings | None = None
     chosen: Mapping[str, ChosenSetting] = field(default_factory=dict)
@@ -165,8 +182,12 @@ class Context:
         data_store = _DryRunStore if self.is_dry_run else Store
         # Length groups are cut from all the rows, so any row can come first.
         is_bounded = not train.length_groups
-        length = {key: value for key, value in spec_of(config, "bound").items() if key in _LENGTH_SETTINGS}
+        length = {key: value for key, value in spec_of(config, "bound").items() if key in LENGTH_SETTINGS}
+        continued = Run.open(train.continue_from) if train.continue_from and Run.exists(train.continue_from) else None
         return DataRequest(
+            resumed_run=self.same_run or continued,
+            # Trials can be ranked only on the same rows.
+            evaluates_all=self.is_length_swept,
             data=config.data,
             model_settings=config.model,
             store=self.store,

@@ -30,7 +30,20 @@ from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.locks import locked
 from ftpipe.pipeline.progress import Reporter
-from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, TOKENIZER, Run, RunRecord
+from ftpipe.runs.run import (
+    BEST,
+    CHECKPOINT,
+    CONFIG,
+    FORMAT,
+    LOCKS,
+    METRICS,
+    RECORD,
+    REPORT,
+    SPLIT,
+    TOKENIZER,
+    Run,
+    RunRecord,
+)
 
 SWEEP, BEST_TRIAL = "sweep.json", "best"
 # What people edit in an export: its card, its configs, its template and the Modelfile.
@@ -166,7 +179,7 @@ class RunWriter(Run):
         if not ours:
             return not paths
         return all(
-            path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT)
+            path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT, SPLIT)
             or (path.name == METRICS and path.stat().st_size == 0)
             for path in paths
         )

@@ -48,6 +48,8 @@ _DEFAULTS = by_key(
 )
 # The default learning rates by objective: of an adapter, and of the other methods.
 _RATES = {"dpo": (2e-5, 1e-6), "kto": (2e-5, 1e-6), "grpo": (1e-5, 1e-6)}
+# A shared sweep and an inline recipe have no `expect`. They are known by pinning settings that users seldom write.
+_PINNED_BY_SHARE = ("data.template_date", "data.broken_rows", "train.adam_epsilon", "train.router_loss")
 _FIGURES = ("loss", "reward", "score")
 _UNKEYED_AT_DEFAULT = [f"objective.{name}" for name in ("samples", "averaging", "mask_cut_off", "top_k", "on_policy")]
 
@@ -78,7 +80,8 @@ def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
 def migrate_recipe(values: Values) -> Values:
     """Upgrade a config file that an older `ftpipe share` wrote, by adding the settings introduced since."""
     # A shared recipe pins every setting that is not null. Other recipes follow the current defaults.
-    return with_later_settings(values) if "expect.tokens" in values else values
+    is_shared = "expect.tokens" in values or all(key in values for key in _PINNED_BY_SHARE)
+    return with_later_settings(values) if is_shared else values
 
 
 def with_later_settings(values: Values) -> Values:
@@ -152,6 +155,7 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
         "objective.beta": 0.0 if objective == "grpo" else 2.0 if loss == "simpo" else 0.1,
         "objective.sft_weight": 1.0 if loss == "orpo" else 0.0,
         "objective.temperature": 1.0,
+        "data.hold_out_by": "position",
         "objective.max_new_tokens": 256,
         # True in the first release, and false in the second.
         "method.legacy_experts": values.get("method.legacy_experts"),

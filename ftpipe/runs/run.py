@@ -31,6 +31,8 @@ FORMAT = 1
 RECORD, CONFIG, METRICS = "run.json", "config.yaml", "metrics.jsonl"
 TOKENIZER, CHECKPOINT, BEST, REPORT = "tokenizer", "checkpoint", "best_checkpoint", "report.html"
 LOCKS, ROW_FIGURES = ".locks", "evaluations/held-out-rows.json"
+# The numbers of the held-out rows, and digests of the rows that the run and those before it trained on.
+SPLIT = "split.npz"
 _STEP_FOLDER = re.compile(r"step-(\d+)")
 
 Status = Literal["running", "done", "failed", "interrupted", "paused", "pruned"]
@@ -70,6 +72,20 @@ class Verdict(TypedDict):
     # What `command` is for, as the words that follow "To". It is run in the folder `started_in`.
     advice: str
     command: str
+
+
+class SplitRecord(TypedDict):
+    """How a run's evaluation rows were kept apart from what was trained on."""
+
+    # The cache key of the choice of rows. None where none were to be held out.
+    key: str | None
+    held_out: int
+    # The most rows that are evaluated, where the run's length decides that.
+    eval_limit: int | None
+    # How many evaluation rows have a twin that this run, or one before it, trained on.
+    overlap: int
+    # The earlier runs whose training rows are not known.
+    unknown: list[str]
 
 
 class Identity(TypedDict):
@@ -119,6 +135,7 @@ class RunRecord(TypedDict, total=False):
     max_length: int
     # Counts of rows and tokens, and of what was dropped.
     data: dict[str, Any]
+    split: SplitRecord
     # The first training row, for the report.
     sample: dict[str, Any]
     tokens: dict[str, Any]

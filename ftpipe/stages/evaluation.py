@@ -61,15 +61,18 @@ class EvalData:
     # Whether these are the first rows of a longer file.
     are_the_first: bool
     name: str = "the held-out rows"
+    # How many of the rows that were read have a twin that the model was trained on.
+    overlap: int = 0
 
     @classmethod
     def held_out(
         cls, context: Context, request: DataRequest, prepared: Prepared, bounded: Bounded, tokenized: Tokenized
     ) -> "EvalData | None":
-        if not (bounded.evaluation and tokenized.evaluation):
+        if not (tokenized.evaluation_feed and tokenized.evaluation):
             return None
-        feed, rows, key = bounded.evaluation, tokenized.evaluation, tokenized.evaluation_key
-        return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, bounded.first_of is not None)
+        feed, rows, key = tokenized.evaluation_feed, tokenized.evaluation, tokenized.evaluation_key
+        are_first, overlap = bounded.first_of is not None, tokenized.overlap
+        return cls(context, request, prepared, tokenized.prompt_format, feed, rows, key, are_first, overlap=overlap)
 
     def scoring(self, scorer: Scorer | None, known_labels: Callable[[], KnownLabels]) -> Scoring | None:
         """Set up scoring of these rows, choosing a scorer if none is passed. Return None if none applies."""

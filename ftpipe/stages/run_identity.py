@@ -11,7 +11,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.data.row_order import hold_out_size
 from ftpipe.images import edited_splits, image_fingerprints
 from ftpipe.models.experts import may_have_experts
 from ftpipe.need_handlers import handlers_of
@@ -59,10 +58,10 @@ def as_same_run(context: Context) -> Context:
         same = replace(context, config=config, given=context.given & given, same_run=run)
         if not _has_same_inputs(same, run):
             continue
-        if held_out := _held_out_by_earlier_rule(same, run):
-            same, changed = replace(same, config=with_values(config, held_out)), changed | held_out
         # The open settings are compared once the rules have chosen them.
         kept = {key: (value, current[key]) for key, value in changed.items() if key in current.keys() - left_open}
+        # A run always keeps its held-out rows, and says so itself if their twins are trained on.
+        kept.pop("data.hold_out_by", None)
         warn_of_kept_defaults(context.reporter, run, kept)
         return same
     return context
@@ -168,8 +167,9 @@ def _key_parts(context: Context) -> tuple[Values, Values]:
 
 def held_out_id(context: Context) -> str:
     """Return a content digest of the tokenized held-out rows. Unlike a cache key, it survives an ftpipe upgrade."""
-    tokens = recorded_tokens(context.data).get("evaluation", {}).get("fingerprint")
-    return digest_of([context.data.eval_fingerprints or context.data.fingerprints, tokens])[:32]
+    rows = recorded_tokens(context.data).get("evaluation", {})
+    data = context.data.eval_fingerprints or context.data.fingerprints
+    return digest_of([data, rows.get("fingerprint"), *rows.get("seen", [])])[:32]
 
 
 def keep_current_figures(context: Context, state: TrainingState, scorer: str | None) -> None:
@@ -266,17 +266,6 @@ def _trained_on(context: Context) -> tuple[str, ...]:
 
 def _token_fingerprints(context: Context, tokenized: Values) -> dict[str, str]:
     return {name: tokenized[name]["fingerprint"] for name in _trained_on(context) if name in tokenized}
-
-
-def _held_out_by_earlier_rule(context: Context, run: Run) -> Values:
-    """Return an override that keeps a stored run's number of held-out rows, if the default has since changed."""
-    data, counts = context.config.data, run.record["data"]
-    # Only for a single table does the record show how many rows there were to pick from.
-    if data.eval_rows is not None or context.data.eval_sources or data.streaming or not isinstance(data.path, str):
-        return {}
-    held_out = (counts["evaluation"] or {"read": 0})["read"]
-    now = hold_out_size(None, [counts["available"] + held_out], is_stream=False)
-    return {} if now == held_out else {"data.eval_rows": held_out}
 
 
 def _with_parents_values(context: Context) -> Context:

@@ -18,11 +18,12 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import lineage_of
 from ftpipe.runs.reproduction_check import check_inputs, check_tokens
-from ftpipe.runs.run import BEST, CHECKPOINT, ROW_FIGURES, TOKENIZER, RowFigures, StageRecord
-from ftpipe.stages.bound import Bounded
+from ftpipe.runs.run import BEST, CHECKPOINT, ROW_FIGURES, SPLIT, TOKENIZER, RowFigures, SplitRecord, StageRecord
+from ftpipe.stages.bound import Bounded, eval_limit
 from ftpipe.stages.evaluation import HeldOut, training_labels
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.run_identity import identity_of, keep_current_figures, train_task
+from ftpipe.stages.split import split_key
 from ftpipe.stages.tokenize import Tokenized, recorded_tokens, rows_key
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.loop import summarize, totals_of
@@ -64,6 +65,15 @@ def record_rows(context: Context, monitor: Monitor, bounded: Bounded, tokenized:
     folder = monitor.folder
     sample = monitor.data_sample(tokenized.train, tokenized.prompt_format, rows_key(context.data))
     folder.update(data={**tokenized.counts, "available": bounded.train.length}, sample=sample)
+    split = SplitRecord(
+        key=split_key(context.data),
+        held_out=bounded.held_out,
+        eval_limit=eval_limit(context.data),
+        overlap=tokenized.overlap,
+        unknown=tokenized.entry.result["unknown_runs"],
+    )
+    folder.publish(tokenized.entry.folder / SPLIT, SPLIT)
+    folder.update(split=split)
     record_images(folder, tokenized.entry.result)
     fingerprint = digest_of([rows["fingerprint"] for rows in recorded_tokens(context.data).values()])
     folder.update(tokens_fingerprint=fingerprint, tokens_key=tokenized.entry.key)

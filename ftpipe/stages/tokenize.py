@@ -1,15 +1,19 @@
 """The tokenize stage: applies the chat template and loss mask to the rows that a run uses, and counts dropped rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ftpipe.data.dropped_rows import check_new_leftovers, nothing_usable, report, summarize
+from ftpipe.data.hold_out import TrainedRows
 from ftpipe.data.images import rows_at_once
 from ftpipe.data.probe_rows import probe_of
 from ftpipe.data.prompt_format import PromptFormat, common_system
-from ftpipe.data.sources.data_paths import Feed, FirstRows
+from ftpipe.data.sources.data_paths import Feed, FirstRows, RemainingRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
@@ -21,9 +25,11 @@ from ftpipe.pipeline.package_versions import version_of
 from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import DataRequest
+from ftpipe.runs.run import SPLIT
 from ftpipe.stages import bound, prepare
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
+from ftpipe.stages.split import earlier_rows, warn_of_unknown_rows
 from ftpipe.training.objective import longest_sequence
 
 # Increase this when a correction changes the tokens or labels of some rows.
@@ -36,7 +42,9 @@ class Tokenized:
     entry: Entry
     summary: str
     train: ShardRows
+    # The evaluation rows as tokens and as they are written, without those that overlap training, and their key.
     evaluation: ShardRows | None
+    evaluation_feed: Feed | None
     evaluation_key: str
     prompt_format: PromptFormat
     counts: dict[str, Any]
@@ -44,6 +52,11 @@ class Tokenized:
     epoch_rows: float
     # How many source rows were read, if these are only a sample of the run's rows.
     sampled_rows: int | None = None
+
+    @property
+    def overlap(self) -> int:
+        """Return how many evaluation rows have a twin that was trained on, by this run or by one before it."""
+        return len(self.entry.result.get("evaluation", {}).get("seen", []))
 
 
 def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Tokenized:
@@ -78,16 +91,51 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         has_tools_as_text=bool(counts["tools_as_text"]),
     )
     available, is_bounded = bounded.train.length, len(rows["train"]) == bounded.target
+    evaluation, evaluation_feed, key = rows.get("evaluation"), bounded.evaluation, evaluation_key(request)
+    evaluated = result.get("evaluation", {}).get("counts")
+    if evaluation and evaluation_feed:
+        left_out = _rows_to_leave_out(request, result)
+        key = digest_of([key, len(evaluation), left_out])[:32]
+        if left_out:
+            evaluation, evaluation_feed = evaluation.without(left_out), RemainingRows(evaluation_feed, left_out)
+            evaluated = evaluated | _sizes_of(evaluation) if evaluation else None
     return Tokenized(
         entry=entry,
         summary=summarize(counts, available),
         train=rows["train"],
-        evaluation=rows.get("evaluation") or None,
-        evaluation_key=evaluation_key(request),
+        evaluation=evaluation or None,
+        evaluation_feed=evaluation_feed,
+        evaluation_key=key,
         prompt_format=request.configured(prompt_format),
-        counts={**counts, "evaluation": result.get("evaluation", {}).get("counts")},
+        counts={**counts, "evaluation": evaluated},
         epoch_rows=available * counts["usable"] / counts["read"] if available and is_bounded else len(rows["train"]),
     )
+
+
+def _sizes_of(rows: ShardRows) -> dict[str, int]:
+    sequences = [sequence for number in range(len(rows)) for sequence in rows.row(number)]
+    labelled = sum(int(sequence.loss_mask.sum()) for sequence in sequences)
+    return {"usable": len(rows), "sequences": len(sequences), "tokens": sum(map(len, sequences)), "labelled": labelled}
+
+
+def _rows_to_leave_out(request: DataRequest, result: dict[str, Any]) -> list[int]:
+    """Return the positions of the evaluation rows that overlap training, and tell the user of them."""
+    seen, read = result["evaluation"]["seen"], result["evaluation"]["counts"]["read"]
+    warn_of_unknown_rows(result["unknown_runs"], request.reporter)
+    overlap = f"{len(seen):,} of {count(read, 'evaluation row')} overlap the training rows"
+    if request.data.hold_out_by == "position" and not (request.eval_sources or request.scored_run):
+        # Such a run repeats one of an earlier release, and must give its figures.
+        if seen:
+            request.reporter.warn(f"{overlap}, so the figures are too good. ftpipe eval leaves such rows out.")
+        return []
+    if seen:
+        request.reporter.warn(f"{overlap}, and are left out of the figures.")
+    return list(seen)
+
+
+def seen_among(rows: ShardRows, trained: TrainedRows, common: Sequence[int] = ()) -> list[int]:
+    """Return the positions of the data rows that have a twin among the `trained` rows."""
+    return np.flatnonzero(trained.has_twins_of(rows.source_digests(), common)).tolist()
 
 
 def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Work) -> dict[str, Any]:
@@ -101,7 +149,7 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
     result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
     for split, (feed, target) in _feeds(bounded).items():
         is_train = split == "train"
-        split_encoder = encoder if is_train else encoder.for_evaluation()
+        split_encoder = encoder.for_training(bounded.split) if is_train else encoder.for_evaluation()
         writer = ShardWriter(feed, target, folders[split], split_encoder, request.data)
         with store.lock(folders[split].name, "the same rows"):
             writer.reuse(store.digests, request.reporter)
@@ -114,6 +162,12 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
         if not writer.usable and (is_train or request.eval_sources or request.data.eval_rows):
             raise nothing_usable(split, result[split], feed, request.max_length)
     rows, has_text = _rows(request, folders["train"], result["train"]), any(shape.is_text for shape in prepared.shapes)
+    trained = earlier_rows(request) | TrainedRows.of(rows.source_digests())
+    bounded.split.save(work.folder / SPLIT, trained)
+    result["unknown_runs"] = trained.unknown
+    if "evaluation" in result:
+        evaluation = _rows(request, folders["evaluation"], result["evaluation"])
+        result["evaluation"]["seen"] = seen_among(evaluation, trained, bounded.split.common)
     result |= encoder.special_tokens(rows.occurring, has_conversations=prepared.needs_template, has_text=has_text)
     if prepared.trains_on_chat and not result["spelt_terminator"]:
         encoder.tokenizer.eos_token = encoder.chat.terminators[0]
@@ -195,12 +249,12 @@ def tokenizer_inputs(request: DataRequest) -> dict[str, Any]:
 
 
 def tokenize_task(request: DataRequest) -> Task:
-    inputs = {**prepare.data_inputs(request), **_inputs(request)}
+    inputs = _inputs(request)
     inputs["ftpipe's way of reading rows"] = [prepare.VERSION, bound.VERSION]
     shard_keys = [folder.name for folder in _shard_folders(request).values()]
     if shard_keys != list(_original_keys(request).values()):
         inputs["the images"] = shard_keys
-    return Task("tokenize", VERSION, {**bound.bound_spec(request), **_spec(request)}, inputs)
+    return bound.bound_task("tokenize", VERSION, _spec(request), inputs, request)
 
 
 def _has_intact_shards(request: DataRequest, result: dict[str, Any]) -> bool:

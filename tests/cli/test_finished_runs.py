@@ -149,7 +149,7 @@ def test_early_stopping_exports_the_best_step_also_after_a_resume(pipeline, monk
     resumed = pipeline.run(*settings, "cache=other", "output=resumed")
     assert (resumed.losses, resumed.record["eval_loss"]) == (run.losses, run.record["eval_loss"])
     # Here the evaluation rows shape the result.
-    write_rows("held.jsonl", chat_rows(1))
+    write_rows("held.jsonl", chat_rows(41)[40:])
     assert pipeline.run(*settings, "until=tokenize").record["train_key"] != run.record["train_key"]
 
 

@@ -71,7 +71,7 @@ def test_the_report_shows_samples_lengths_and_counts(shown):
 def test_copies_of_held_out_rows_are_shared_with_evaluation(shown, streaming):
     assert re.search(r"shared with evaluation +0\n", shown(*streaming))
     write_rows("data.jsonl", chat_rows(1) * 40)
-    assert re.search(r"held out +4\n +shared with evaluation +36\n", shown(*streaming))
+    assert re.search(r"held out +4\n +shared with evaluation +36\n", shown(*streaming, "data.hold_out_by=position"))
 
 
 def test_a_terminal_gets_colour_and_none_of_the_datas_escape_codes(shown, monkeypatch):

@@ -95,7 +95,7 @@ def test_large_data_is_judged_by_a_sample(pipeline, plan, monkeypatch):
     write_rows(pipeline.data, chat_rows(1000))
     planned = plan("train.epochs=1", "device=cuda")
     exact = pipeline.run("train.epochs=1", "until=tokenize").record["data"]
-    assert (planned["sampled_rows"], planned["rows"], planned["steps"]) == (100, exact["usable"], 234)
+    assert (planned["sampled_rows"], planned["rows"], planned["steps"]) == (100, exact["usable"], 224)
     assert planned["tokens"] == pytest.approx(exact["tokens"], rel=0.05)
 
 

@@ -12,6 +12,8 @@ SYSTEM = "Sort it."
 COLUMNS = ["data.columns.prompt=Ticket text", "data.columns.answer=Team"]
 TRAINING = ["data.path=train.csv", *COLUMNS, f"data.system={SYSTEM}", "data.eval_rows=12", "eval.score=auto"]
 TRAINING += [
+    # The tests' figures are those of a model that was trained on just these rows.
+    "data.hold_out_by=position",
     "method=full",
     "train.lr=1e-2",
     "train.max_steps=80",

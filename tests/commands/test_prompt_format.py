@@ -46,7 +46,7 @@ def prompts_of_the_commands(say, monkeypatch, asked, question):
     commands = {
         "chat": "chat run --max-new-tokens=1",
         "predict": "predict run data.path=questions.jsonl --out out.jsonl --max-new-tokens=2",
-        "eval": "eval run data.path=one.jsonl --score exact eval.max_new_tokens=3",
+        "eval": "eval run data.path=one.jsonl data.split=train --score exact eval.max_new_tokens=3",
     }
     found = {}
     for name, command in commands.items():

@@ -54,7 +54,8 @@ def test_the_first_rows_are_called_so_and_a_sample_is_the_same_in_eval_and_in_a_
     _, out, said = say("eval runs/a data.path=test.csv data.eval_rows=9 data.eval_shuffle=true --json")
     sample = read_lines(Path("runs/a", json.loads(out)["answers"]))
     assert "seems sorted" not in said and len({each["reference"] for each in sample}) == 3
-    settings = *TRAINING, "data.eval_path=test.csv", "data.eval_rows=9", "train.max_steps=1", "until=train"
+    training = [each for each in TRAINING if "hold_out_by" not in each]
+    settings = *training, "data.eval_path=test.csv", "data.eval_rows=9", "train.max_steps=1", "until=train"
     assert "the first 9 of 30 for evaluation" in say("", *tickets.overrides(*settings, "output=b"))[2]
     tickets.run(*settings, "data.eval_shuffle=true", "seed=3", "output=c")
     assert [each["prompt"] for each in read_lines("c/evaluations/held-out.jsonl")] == [x["prompt"] for x in sample]
@@ -64,7 +65,7 @@ def test_a_run_that_recorded_no_labels_gets_them_from_its_training_rows(tickets,
     tickets.run("data.path=train.csv", *COLUMNS, "train.max_steps=1", "output=runs/b", "until=train", "eval.score=none")
     # As earlier releases left it.
     Path("runs/b/run.json").write_text(json.dumps({k: v for k, v in record_of("runs/b").items() if k != "labels"}))
-    write_rows("one.jsonl", [{"prompt": "Item 1 is by the cloud", "answer": "sky"}])
+    write_rows("one.jsonl", [{"prompt": "Item 100 is by the cloud", "answer": "sky"}])
     assert json.loads(say("eval runs/b data.path=one.jsonl --json")[1])["metric"] == "exact match"
     assert say("eval runs/b data.path=one.jsonl --score choice")[0] == 0
     assert "likeliest of 3 labels" in say("predict runs/b data.path=test.csv --out o.csv --choice")[2]
@@ -170,6 +171,6 @@ def test_mistakes_in_scoring_are_explained_before_any_step(pipeline):
 
 def test_a_stream_is_evaluated_though_the_run_has_no_max_steps(pipeline, say):
     pipeline.run("output=run", "until=train", "train.epochs=0.1")
-    write_rows("other.jsonl", chat_rows(9))
+    write_rows("other.jsonl", chat_rows(49)[40:])
     status, out, _ = say("eval run data.path=other.jsonl data.streaming=true data.eval_rows=5 --score none --json")
     assert status == 0 and json.loads(out)["rows"] == 5

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ftpipe.data.row_order import Order, held_out_rows, hold_out_size
+from ftpipe.data.row_order import Order, held_out_rows, size_by_position
 
 NONE = np.empty(0, np.int64)
 
@@ -36,4 +36,4 @@ def test_a_billion_rows_need_no_array_of_that_size():
 
 
 def test_an_automatic_hold_out_leaves_enough_to_train_on():
-    assert [hold_out_size(None, [rows], is_stream=False) for rows in (1, 19, 20, 100, 10**6)] == [0, 0, 2, 10, 64]
+    assert [size_by_position([rows], is_stream=False) for rows in (1, 19, 20, 100, 10**6)] == [0, 0, 2, 10, 64]

@@ -35,7 +35,7 @@ CHANGES = {
     "\nalpha: 32.0\n": "\nalpha: 8.0\n",
     "Choice(float(epochs),": "Choice(2.0,",
     "DEFAULT_MAX_LENGTH = 2048": "DEFAULT_MAX_LENGTH = 1024",
-    "min(rows // 10,": "min(rows // 5,",
+    "_SHARE = 0.1\n_FEWEST_ROWS": "_SHARE = 0.2\n_FEWEST_ROWS",
 }
 PROGRAM = """
 import json, sys, ftpipe

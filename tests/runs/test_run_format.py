@@ -85,9 +85,8 @@ def test_eval_filters_another_file_as_training_did(pipeline):
     write_rows(pipeline.data, [{**row, "label": number % 4 > 0} for number, row in enumerate(chat_rows(40))])
     pipeline.run(*QUICK, "data.filter.label=true")
     files = pipeline.data, write_rows("plain.jsonl", chat_rows(8))
-    assert [
-        json.loads(printed("eval", "runs/a", f"data.path={each}", "--score=none", "--json"))["rows"] for each in files
-    ] == [30, 8]
+    options = "data.split=train", "--score=none", "--json"
+    assert [json.loads(printed("eval", "runs/a", f"data.path={each}", *options))["rows"] for each in files] == [30, 8]
 
 
 def test_commands_on_one_run_keep_each_others_records_whatever_their_caches(pipeline):

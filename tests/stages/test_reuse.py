@@ -165,8 +165,8 @@ def test_weight_shards_count_whatever_their_names(pipeline, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [
-        ("data.path=*.jsonl data.eval_path=data.jsonl", "both trained on and evaluated on"),
-        ("data.eval_split=train[:5]", "both trained on and evaluated on"),
+        ("data.path=*.jsonl data.eval_path=data.jsonl", "12 of 40 evaluation rows overlap"),
+        ("data.eval_split=train[:5] train.shuffle=false", "5 of 5 evaluation rows overlap"),
         ("data.eval_rows=30", "holds out most of the 40 rows"),
         ("data.eval_rows=0 data.eval_path=data.jsonl", "the evaluation data is not read"),
         ("train.warmup_steps=4", "never reaches train.lr"),

@@ -3,7 +3,9 @@
 import glob
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import accumulate, takewhile
@@ -35,8 +37,13 @@ from ftpipe.pipeline.unused_settings import refusal
 File = TypeVar("File", str, Path)
 _SPLIT = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
 _SPLIT_IN_NAME = re.compile(r"(^|[-._ /0-9])(test|testing|validation|valid|dev|val|eval|evaluation)([-._ /0-9]|$)")
+_TEST_SPLITS = "test", "validation", "valid", "dev", "eval"
 _FROM_PYTHON = re.compile(r"rows-[0-9a-f]{16}\.jsonl")
 _NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
+
+
+class MissingSplit(InputError):
+    """A dataset has no split of the name that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -102,13 +109,6 @@ class Source:
             return InputError(f"{self.name} has no rows in the range [{first}:{last}]. Widen the split's range.")
         return InputError(f"{self.name} holds no rows. Check that it is the right file and was saved in full.")
 
-    def files_shared_with(self, other: "Source") -> list[str]:
-        # Two ranges of one file are the user's own split.
-        if any(self.row_range) and any(other.row_range):
-            return []
-        others = set(map(os.path.realpath, other.files))
-        return [file for file in self.files if os.path.realpath(file) in others]
-
 
 class RawRow(NamedTuple):
     payload: Payload
@@ -144,6 +144,26 @@ class FirstRows(Feed):
         return self._feed.place(position)
 
 
+class RemainingRows(Feed):
+    """A view of a dataset without the rows at the ascending positions `left_out`."""
+
+    def __init__(self, feed: Feed, left_out: list[int]) -> None:
+        self._feed, self._left_out = feed, set(left_out)
+        # How many remaining rows precede each one that is left out.
+        self._gaps = [position - at for at, position in enumerate(left_out)]
+        self.length, self.bytes_per_row = feed.length and feed.length - len(left_out), feed.bytes_per_row
+
+    def read(self, start: int, stop: int) -> list[RawRow]:
+        rows = enumerate(self._feed.read(self._original(start), self._original(stop)), self._original(start))
+        return [row for position, row in rows if position not in self._left_out]
+
+    def place(self, position: int) -> str:
+        return self._feed.place(self._original(position))
+
+    def _original(self, position: int) -> int:
+        return position + bisect_right(self._gaps, position)
+
+
 def read_batches(feed: Feed, start: int, stop: int, size: int) -> Iterator[list[RawRow]]:
     """Yield the rows `start:stop` in batches of `size`, stopping early if the data ends."""
     while start < stop and (rows := feed.read(start, min(start + size, stop))):
@@ -161,22 +181,42 @@ def locate_training_data(data: DataSettings, store: Store) -> list[Source]:
     if not data.path:
         raise InputError("There is no data to train on. Add data.path=mine.jsonl, or try ftpipe +recipe=quickstart.")
     shared = {"split": data.split, "subset": data.subset, "revision": data.revision, "columns": data.columns}
-    return [_locate("data.path", item, data.encoding, data.streaming, store) for item in _items(data.path, shared)]
+    return [
+        _locate("data.path", item, data.encoding, data.streaming, store) for item in dataset_items(data.path, shared)
+    ]
 
 
 def locate_evaluation_data(data: DataSettings, store: Store) -> list[Source]:
     if data.eval_rows == 0 or not (data.eval_path or data.eval_split):
         return []
     if data.eval_path and data.eval_path != data.path:
-        key, items = "data.eval_path", _items(data.eval_path, {"split": data.eval_split, "columns": data.columns})
+        key, items = (
+            "data.eval_path",
+            dataset_items(data.eval_path, {"split": data.eval_split, "columns": data.columns}),
+        )
     else:
         shared = {"subset": data.subset, "revision": data.revision, "columns": data.columns}
         key = "data.path"
-        items = [{**item, "split": data.eval_split, "weight": None} for item in _items(data.path, shared)]
+        items = [{**item, "split": data.eval_split, "weight": None} for item in dataset_items(data.path, shared)]
     return [_locate(key, item, data.encoding, False, store) for item in items]
 
 
-def _items(paths: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
+def with_test_split(item: dict[str, Any], data: DataSettings, store: Store) -> dict[str, Any]:
+    """Return an item of data.path with its test split, or else its validation split, if it has one and names none."""
+    path = user_path(item["path"])
+    if path.is_dir():
+        has_splits = (path / "dataset_dict.json").is_file() or _has_splits(path)
+    else:
+        has_splits = not path.exists() and is_hub_id(item["path"]) and not glob.has_magic(item["path"])
+    shared = {"subset": data.subset, "revision": data.revision, "columns": data.columns}
+    for split in _TEST_SPLITS if has_splits and not item.get("split") else ():
+        with suppress(MissingSplit):
+            _locate("data.path", shared | item | {"split": split}, data.encoding, data.streaming, store)
+            return item | {"split": split}
+    return item
+
+
+def dataset_items(paths: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
     """Normalise data.path to one dict per dataset, with the `shared` settings as defaults."""
     items = [paths] if isinstance(paths, str) else paths
     return [{**shared, **({"path": item} if isinstance(item, str) else item)} for item in items]
@@ -288,7 +328,7 @@ def _saved_split(folder: Path, split: str) -> list[str]:
     """Return the files of a dataset that `save_to_disk` wrote."""
     splits = (read_json(folder / "dataset_dict.json") or {}).get("splits", [])
     if split not in splits:
-        raise InputError(f"{folder} has no split {split}. Set data.split to one of: {', '.join(splits)}.")
+        raise MissingSplit(f"{folder} has no split {split}. Set data.split to one of: {', '.join(splits)}.")
     return [str(path) for path in sorted((folder / split).glob("data-*.arrow"))]
 
 
@@ -322,7 +362,7 @@ def _ask_datasets(key: str, name: str, subset: str | None, revision: str | None,
             "(A dataset's config is chosen with data.subset.)"
         ) from None
     if not splits.get(split):
-        raise InputError(f"{name} has no split {split}. Its splits are: {', '.join(map(str, splits))}.")
+        raise MissingSplit(f"{name} has no split {split}. Its splits are: {', '.join(map(str, splits))}.")
     files = [str(file) for file in splits[split]]
     # A dataset card on the Hub could otherwise have this machine's files read.
     is_on_hub = not Path(name).is_dir()

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.row_order import Indices, Order, held_out_rows
+from ftpipe.data.row_order import Indices, Order
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken_row
@@ -182,6 +182,10 @@ class Table:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @property
+    def has_text_files(self) -> bool:
+        return any(reader.index["format"] == "text" for reader, _ in self._readers)
+
     def bytes_per_row(self) -> float:
         rows = sum(reader.index["rows"] for reader, _ in self._readers)
         return sum(reader.path.stat().st_size for reader, _ in self._readers) / max(rows, 1)
@@ -218,9 +222,9 @@ class TableFeed(Feed):
         return self._table.place(int(self._rows(position, position + 1)[0]))
 
 
-def split_table(table: Table, sources: Sequence[Source], held_out: int, seed: int | None) -> tuple[Feed, Feed]:
+def split_table(table: Table, sources: Sequence[Source], held_out: list[int], seed: int | None) -> tuple[Feed, Feed]:
     """Return two row readers for a table: one for the training rows in order, and one for the held-out rows."""
-    held = held_out_rows(len(table), held_out)
+    held = np.array(held_out, np.int64)
     weights = [source.weight or 1 for source in sources] if any(source.weight for source in sources) else None
     order = Order(table.source_sizes, weights, held, seed)
-    return TableFeed(table, len(order), order.rows), TableFeed(table, held_out, lambda start, stop: held[start:stop])
+    return TableFeed(table, len(order), order.rows), TableFeed(table, len(held), lambda start, stop: held[start:stop])

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.row_order import ROWS_FOR_FULL_HOLD_OUT, Mixture
+from ftpipe.data.row_order import Mixture
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import Payload, RowError, broken_row, parse_record, stringify
@@ -24,6 +24,8 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.seeded_shuffle import permuted, seed_from
 
 PlacedRow = tuple[str, RawRow]
+# How many of a stream's first rows are read to detect its columns, and counted.
+LEADING_ROWS = 640
 _STORED_TOGETHER = 256
 
 
@@ -60,16 +62,28 @@ def _placed_payloads(source: Source, number: int) -> Iterator[tuple[str, Payload
 
 def leading_shapes(source: Source) -> list[Shape]:
     """Read a stream's first rows, and return each row's column mapping."""
-    # Their number also sets the size of the held-out set, so just enough are read for that.
     with source.watch.reading():
-        shapes = [row.shape for _, row in islice(source_rows(source), ROWS_FOR_FULL_HOLD_OUT)]
+        shapes = [row.shape for _, row in islice(source_rows(source), LEADING_ROWS)]
     if not shapes:
         raise source.no_rows()
     return shapes
 
 
+def leading_rows(sources: Sequence[Source], rows: int, size: int, fewest: int) -> Iterator[tuple[int, RawRow]]:
+    """Yield each stream's first `rows` rows or `size` bytes, but at least `fewest` rows, with their numbers."""
+    # Rows are numbered as if the streams took turns, since their lengths are unknown.
+    for turn, source in enumerate(sources):
+        read = 0
+        with source.watch.reading():
+            for at, (_, row) in enumerate(source_rows(source)):
+                if at >= fewest and (at >= rows or read >= size):
+                    break
+                read += len(row.payload if isinstance(row.payload, bytes) else str(row.payload))
+                yield at * len(sources) + turn, row
+
+
 def split_streams(
-    sources: Sequence[Source], held_out: int, seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
+    sources: Sequence[Source], held_out: list[int], seed: int | None, buffer: int, train_folder: Path, eval_folder: Path
 ) -> tuple[Feed, Feed]:
     """Return two row readers for streamed datasets: one for the training rows, and one for the held-out rows."""
     return (
@@ -78,30 +92,34 @@ def split_streams(
     )
 
 
-def _held_out_rows(sources: Sequence[Source], held_out: int) -> Iterator[PlacedRow]:
-    """Yield the held-out rows: an equal share from the start of each dataset, before any shuffling."""
-    for source, share in zip(sources, _shares(held_out, len(sources)), strict=True):
-        yield from islice(source_rows(source), share)
+def _held_out_of(sources: Sequence[Source], turn: int, held_out: list[int]) -> dict[int, PlacedRow]:
+    """Read the held-out rows of the stream `sources[turn]`, by their numbers from `leading_rows`."""
+    own = {number for number in held_out if number % len(sources) == turn}
+    numbered = zip(range(turn, max(own, default=-1) + 1, len(sources)), source_rows(sources[turn]), strict=False)
+    return {number: row for number, row in numbered if number in own}
 
 
-def _training_rows(sources: Sequence[Source], held_out: int, seed: int | None, buffer: int) -> Iterator[PlacedRow]:
-    def stream(source: Source, share: int) -> Iterator[PlacedRow]:
-        excluded = {place for place, _ in islice(source_rows(source), share)}
-        return (row for row in source_rows(source, seed=seed) if row[0] not in excluded)
+def _held_out_rows(sources: Sequence[Source], held_out: list[int]) -> Iterator[PlacedRow]:
+    rows = {
+        number: row for turn in range(len(sources)) for number, row in _held_out_of(sources, turn, held_out).items()
+    }
+    return (rows[number] for number in held_out if number in rows)
 
-    shares = _shares(held_out, len(sources))
+
+def _training_rows(
+    sources: Sequence[Source], held_out: list[int], seed: int | None, buffer: int
+) -> Iterator[PlacedRow]:
+    def stream(turn: int) -> Iterator[PlacedRow]:
+        excluded = {place for place, _ in _held_out_of(sources, turn, held_out).values()}
+        return (row for row in source_rows(sources[turn], seed=seed) if row[0] not in excluded)
+
     rows: Iterator[PlacedRow]
     if any(source.weight for source in sources):
-        rows = _mixed(lambda number: stream(sources[number], shares[number]), [s.weight or 1 for s in sources])
+        rows = _mixed(stream, [source.weight or 1 for source in sources])
     else:
         # The streams take turns, and one that has ended gives None.
-        rows = filter(None, chain.from_iterable(zip_longest(*map(stream, sources, shares))))
+        rows = filter(None, chain.from_iterable(zip_longest(*map(stream, range(len(sources))))))
     return rows if seed is None else _shuffled(rows, buffer, seed)
-
-
-def _shares(total: int, parts: int) -> list[int]:
-    """Divide `total` into parts that differ by at most 1, with the larger ones first."""
-    return [len(range(part, total, parts)) for part in range(parts)]
 
 
 def _mixed(open_stream: Callable[[int], Iterator[PlacedRow]], weights: list[float]) -> Iterator[PlacedRow]:

@@ -17,8 +17,11 @@ import numpy as np
 from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.dropped_rows import EncodedRow, Flag
+from ftpipe.data.hold_out import Split, group_of
 from ftpipe.data.images import ImageExpander, ImageSetup
 from ftpipe.data.messages import Conversation, Message, MessageDict
+from ftpipe.data.row_digests import prefix_digests
+from ftpipe.data.rows.column_roles import RowContent
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_new_leftover
@@ -72,6 +75,14 @@ class Encoder:
         self._special = any_of({*self.vocabulary.special} - {*own_tokens})
         # A template can lay turns out differently under each set of variables, so each is probed.
         self._chat_under = lru_cache(64)(self._probed_chat)
+        self._held_out_groups: set[int] = set()
+        self._common: set[int] = set()
+
+    def for_training(self, split: Split) -> "Encoder":
+        """Return the encoder for training rows. It drops the twins of held-out rows that the split did not read."""
+        encoder = copy(self)
+        encoder._held_out_groups, encoder._common = set(split.open_groups), set(split.common)
+        return encoder
 
     def for_evaluation(self) -> "Encoder":
         """Return the encoder for held-out rows. It puts the loss only on answers, even with data.train_on=all."""
@@ -146,6 +157,16 @@ class Encoder:
         if not self._filter.keeps(record := parse_record(row.payload)):
             return EncodedRow(flags=Flag.FILTERED)
         content, leftovers = row.shape.read_with_leftovers(record)
+        digests = prefix_digests(content, row.folder)
+        if digests and group_of(digests, self._common) in self._held_out_groups:
+            return EncodedRow(flags=Flag.HELD_OUT_TWIN)
+        encoded = self._encoded_content(row, record, content, leftovers)
+        encoded.digests = digests if encoded.rows else []
+        return encoded
+
+    def _encoded_content(
+        self, row: RawRow, record: Record, content: RowContent, leftovers: list[tuple[str, str]]
+    ) -> EncodedRow:
         if isinstance(content, PromptOnly):
             # The other columns are for the rewards, so none is left over.
             return self._prompt_only(content, row.shape.as_given(record, content.history.messages), record)

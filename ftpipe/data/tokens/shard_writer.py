@@ -60,7 +60,7 @@ class ShardWriter:
     encoder: Encoder
     settings: DataSettings
     shards: list[tuple[str, int]] = field(default_factory=list)
-    flags: list[NDArray[np.uint16]] = field(default_factory=list)
+    flags: list[NDArray[np.uint32]] = field(default_factory=list)
     first_broken: dict[str, Any] | None = None
     # The positions of the first rows with unused fields that column detection had not seen.
     new_leftovers: list[int] = field(default_factory=list)
@@ -114,7 +114,7 @@ class ShardWriter:
                     return
 
     def result(self) -> dict[str, Any]:
-        counts = count_flags(np.concatenate([np.empty(0, np.uint16), *self.flags]))
+        counts = count_flags(np.concatenate([np.empty(0, np.uint32), *self.flags]))
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
         notable_rows = {"first_broken": self.first_broken, "new_leftovers": self.new_leftovers}
         return {"shards": self.shards, **notable_rows, "counts": counts | sizes | self.image_counts}

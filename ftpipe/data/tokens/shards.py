@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from ftpipe.data.dropped_rows import EncodedRow
 from ftpipe.data.sequences import Row, Spans, TokenSequence, spans_from_json
 from ftpipe.pipeline.atomic_files import replacing
-from ftpipe.pipeline.digests import Digests
+from ftpipe.pipeline.digests import Digests, digest_of
 
-_TYPES = {"I32": np.int32, "I64": np.int64, "U16": np.uint16, "U8": np.uint8, "BOOL": np.bool_}
+_TYPES = {"I32": np.int32, "I64": np.int64, "U64": np.uint64, "U32": np.uint32, "U8": np.uint8, "BOOL": np.bool_}
 # Each map holds a file open, and macOS allows a process 256.
 _OPEN_SHARDS = 64
 
@@ -42,7 +42,10 @@ class Shard:
     row_bounds: NDArray[np.int64]
     source_bounds: NDArray[np.int64]
     # One for each source row.
-    flags: NDArray[np.uint16]
+    flags: NDArray[np.uint32]
+    # The digests of each source row's prefixes, and their boundaries. A dropped row has none.
+    digests: NDArray[np.uint64]
+    digest_bounds: NDArray[np.int64]
     # Each row's details as JSON, and their boundaries. Most kinds of row have none.
     details: NDArray[np.uint8] | None = None
     detail_bounds: NDArray[np.int64] | None = None
@@ -63,7 +66,9 @@ class Shard:
             np.cumsum([0, *map(len, sequences)], dtype=np.int64),
             np.cumsum([0, *map(len, rows)], dtype=np.int64),
             np.cumsum([0, *(len(outcome.rows) for outcome in outcomes)], dtype=np.int64),
-            np.array([outcome.flags for outcome in outcomes], np.uint16),
+            np.array([outcome.flags for outcome in outcomes], np.uint32),
+            np.array([digest for outcome in outcomes for digest in outcome.digests], np.uint64),
+            np.cumsum([0, *(len(outcome.digests) for outcome in outcomes)], dtype=np.int64),
             *_joined(details),
             *_joined(notes),
         )
@@ -198,6 +203,41 @@ class ShardRows:
             missing -= set(shard.ids[np.isin(shard.ids, list(missing))].tolist())
         return set(ids) - missing
 
+    def source_digests(self) -> Iterator[list[int]]:
+        """Yield the digests of each data row's prefixes, in the order in which the rows were read."""
+        for shard in self._shards():
+            digests, bounds = shard.digests.tolist(), shard.digest_bounds[: len(shard.flags) + 1].tolist()
+            yield from (digests[start:stop] for start, stop in pairwise(bounds))
+
+    def without(self, positions: list[int]) -> "ShardRows":
+        """Return a view without the rows that were made of the data rows at `positions`."""
+        rows_made = np.concatenate([np.diff(shard.source_bounds) for shard in self._shards()])
+        sources = np.repeat(np.arange(len(rows_made)), rows_made)
+        return _SelectedRows(self, np.flatnonzero(~np.isin(sources, positions)))
+
     def _shards(self) -> Iterator[Shard]:
         for number, path in enumerate(self._paths):
             yield Shard.open(path).head(self._starts[number + 1] - self._starts[number])
+
+
+class _SelectedRows(ShardRows):
+    """A view of the tokenized rows with the given numbers."""
+
+    def __init__(self, rows: ShardRows, numbers: NDArray[np.intp]) -> None:
+        vars(self).update(vars(rows))
+        self._whole, self._numbers = rows, numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def row(self, position: int) -> Row:
+        return self._whole.row(int(self._numbers[position]))
+
+    def head(self, rows: int) -> ShardRows:
+        return _SelectedRows(self._whole, self._numbers[:rows])
+
+    def lengths(self) -> NDArray[np.int64]:
+        return self._whole.lengths()[self._numbers]
+
+    def fingerprint(self) -> str:
+        return digest_of([self._whole.fingerprint(), self._numbers.tolist()])

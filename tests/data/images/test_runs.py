@@ -19,6 +19,7 @@ from ftpipe.cli.main import main
 from ftpipe.data import images as image_files
 from ftpipe.pipeline.errors import InputError
 from scripts import draw_dials
+from tests.released.project import printed
 from tests.support import Run, chat_rows, write_rows
 from tests.vision import conversations, own_processor, picture, plain_answers, said, summed_loss, write_conversations
 
@@ -203,7 +204,7 @@ def test_dpo_is_the_formula_on_plain_log_probabilities(pictured):
     write_conversations(Path())
     rows = [(each[:1], each[1:2], [said("assistant", "No idea.")]) for each in conversations()[:5]]
     write_rows(pictured.data, [dict(zip(("prompt", "chosen", "rejected"), each, strict=True)) for each in rows])
-    run = pictured.run("objective=dpo", "data.eval_path=data.jsonl", "data.eval_rows=5", "export.formats=[merged]")
+    run = pictured.run("objective=dpo", "data.eval_rows=0", "export.formats=[merged]")
     processor = own_processor(pictured.model, "qwen3_vl")
 
     def margins(folder):
@@ -215,7 +216,8 @@ def test_dpo_is_the_formula_on_plain_log_probabilities(pictured):
         return torch.tensor([(rejected - chosen).item() for chosen, rejected in costs])
 
     expected = -torch.nn.functional.logsigmoid(0.1 * (margins(run.path / "merged") - margins(pictured.model))).mean()
-    assert run.record["eval_loss"]["after"] == pytest.approx(expected.item(), abs=1e-4) and expected < 0.6
+    result = json.loads(printed("eval", str(run.path), "data.path=data.jsonl", "data.split=train", "--json"))
+    assert result["tuned"]["loss"] == pytest.approx(expected.item(), abs=1e-4) and expected < 0.6
 
 
 @pytest.mark.slow_variants

@@ -42,6 +42,9 @@ def test_a_seeded_buffer_shuffles():
 def test_a_stream_does_not_train_on_its_held_out_rows(name):
     write_rows(name, ROWS) if name == "a.jsonl" else Path(name).write_text(json.dumps(ROWS))
     found = bounded(f"data.path={name}", *STREAM, "data.eval_rows=5")
+    assert texts(found.evaluation) == texts(bounded(f"data.path={name}", "data.eval_rows=5").evaluation)
+    assert sorted(texts(found.train) + texts(found.evaluation)) == sorted(pairs(ROWS))
+    found = bounded(f"data.path={name}", *STREAM, "data.eval_rows=5", "data.hold_out_by=position")
     assert texts(found.evaluation) == pairs(ROWS[:5])
     assert sorted(texts(found.train)) == sorted(pairs(ROWS[5:]))
 
