@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import chain, groupby, islice
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +17,17 @@ from rich.text import Text
 
 from ftpipe.config.compose import Composed
 from ftpipe.data.dropped_rows import DROPS, Flag, check_new_leftovers, count_flags, notes_for, warnings_for
+from ftpipe.data.row_checks import DataCheck
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.sources.indexed_table import TableFeed
-from ftpipe.data.sources.streams import PlacedRow, StreamFeed, source_rows
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.progress import Progress, Reporter, count, shortened
 from ftpipe.reports.console import printable
+from ftpipe.reports.data_findings import finding_lines
 from ftpipe.runs.context import Context, DataRequest
-from ftpipe.stages.bound import bound, order_key
+from ftpipe.stages.bound import bound
+from ftpipe.stages.data_check import check_feed, head_of_streams
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.tokenize import load_encoder
 from ftpipe.training.objective import sequence_names
@@ -71,7 +72,14 @@ class Inspection:
         self.bounded = bound(request, self.prepared)
         self.encoder, _ = load_encoder(request, self.prepared)
         table = self.prepared.table
-        self.feed = self._head_of_streams() if table is None else TableFeed(table, len(table))
+        # A stream is read as far as training would read it.
+        limit = (self.bounded.target or 0) + self.bounded.held_out
+        self.feed = head_of_streams(request, limit) if table is None else TableFeed(table, len(table))
+        # The check reads the labels as they are written.
+        self._as_written = self.feed if table is None else TableFeed(table.with_spellings({}), len(table))
+
+    def data_check(self) -> DataCheck:
+        return check_feed(self._request, self.prepared.table, self._as_written).findings
 
     def survey(self, progress: Progress) -> Survey:
         survey = Survey()
@@ -126,16 +134,6 @@ class Inspection:
         if feed is self.feed:
             check_new_leftovers(with_new_fields[:_MOST_NEW_LEFTOVERS], feed, data, self._request.reporter)
 
-    def _head_of_streams(self) -> Feed:
-        """Limit each streamed dataset, which may be endless, to the number of rows that training would read."""
-        request, limit = self._request, (self.bounded.target or 0) + self.bounded.held_out
-
-        def rows() -> Iterator[PlacedRow]:
-            return chain.from_iterable(islice(source_rows(source), limit) for source in request.sources)
-
-        key = digest_of(["inspect", order_key(request), limit])[:32]
-        return StreamFeed(rows, request.data_store.root / "streams" / key, request.sources)
-
 
 def _kind_of(details: Mapping[str, Any]) -> str:
     """Return a row's category for the statistics: rated good or bad, or a prompt with or without a reference answer."""
@@ -163,6 +161,8 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
     if brackets[0] and not console.encoding.startswith("utf"):
         brackets = ("[[", "]]")
     for line in (*_samples(inspection, survey, brackets), *_histogram(survey.lengths), *_tally(inspection, survey)):
+        console.print(line)
+    for line in finding_lines(inspection.data_check()):
         console.print(line)
     for note in notes_for(survey.counts, "row"):
         reporter.warn(note)

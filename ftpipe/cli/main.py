@@ -59,7 +59,8 @@ _SUBCOMMANDS = {
 _INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
 
 Show the data as the model will see it: the first rows with their trained tokens marked, the rows' lengths, and what
-is dropped or not used. It takes a run's settings, loads no weights and trains nothing.
+is dropped or not used. It lists duplicates, prompts with different labels, and labels that differ only in spelling.
+It takes a run's settings, loads no weights and trains nothing.
 
 options:
   --json   print a line of tokens and labels for each sequence

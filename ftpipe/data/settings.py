@@ -88,6 +88,13 @@ class DataSettings:
         "warn.",
         RUNTIME,
     )
+    merge_labels: bool = setting(
+        True,
+        "Read class labels that differ only in case, spacing or separators in their [commonest "
+        "spelling](data.md#checks).",
+        "tokenize",
+        neutral=False,
+    )
     filter: dict[str, Any] | None = setting(
         None,
         "Keep only the rows whose columns meet these conditions: `{label: true, rating: '>=4'}`.",

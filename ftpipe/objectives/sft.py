@@ -18,3 +18,10 @@ class Sft(Objective):
 
     def compute_loss(self, xp: Any, batch: LossBatch) -> Array:
         return -batch.sequence_log_probs.sum()
+
+
+@dataclass(frozen=True)
+class SftByRow(Sft):
+    """The same loss and gradient, computed so that each step also returns the loss of each of its rows."""
+
+    loss_form = LossForm.ROW_SUMS

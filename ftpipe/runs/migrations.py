@@ -132,6 +132,7 @@ def saved_settings(
 def assumed_settings(current: Values) -> Values:
     """Return the settings that a release gave the current command, for a run whose own cannot be read."""
     unset = {key: value for key, value in _defaults_now_chosen(current).items() if current[key] is None}
+    unset["data.merge_labels"] = False
     return current | unset | ({"train.epochs": None} if current["train.max_steps"] else {})
 
 
@@ -157,6 +158,7 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
         "objective.temperature": 1.0,
         "data.hold_out_by": "position",
         "objective.max_new_tokens": 256,
+        "data.merge_labels": False,
         # True in the first release, and false in the second.
         "method.legacy_experts": values.get("method.legacy_experts"),
     }

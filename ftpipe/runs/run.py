@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock
 
 from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.row_checks import DataCheck
 from ftpipe.exporters.format import ExportRecord
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.hub import is_hub_id
@@ -136,6 +137,9 @@ class RunRecord(TypedDict, total=False):
     # Counts of rows and tokens, and of what was dropped.
     data: dict[str, Any]
     split: SplitRecord
+    data_check: DataCheck
+    # Of a classifier: the `count` of doubted rows, `of` how many, the first `rows`, and the `file` that has them all.
+    doubted_labels: dict[str, Any]
     # The first training row, for the report.
     sample: dict[str, Any]
     tokens: dict[str, Any]

@@ -13,6 +13,7 @@ from typing import Any
 from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, KnownLabels, are_labels, find_labels
 from ftpipe.data.eval_questions import Question, QuestionReader, rows_of
 from ftpipe.data.prompt_format import PromptFormat
+from ftpipe.data.rows.label_spellings import label_key, usual_spellings
 from ftpipe.data.rows.records import RowError, RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.data_paths import Feed
@@ -90,8 +91,9 @@ class EvalData:
                 f"{unscored:,} of {count(len(self.rows), 'row')} get no score: the data's own answer is "
                 f"missing, is rated bad, is cut by data.max_length, or cannot be read by {scorer}."
             )
-        answers = [each.reference.content.strip() for each in usable]
         known = known_labels() if scorer.compares_labels else KnownLabels()
+        usable = self._respelled(usable, known)
+        answers = [each.reference.content.strip() for each in usable]
         labels = self._labels(answers, known) if scorer.ranks_labels else []
         if scorer.compares_labels and not labels and (are_labels(Counter(answers)) or set(answers) <= set(known.names)):
             labels = sorted(set(answers))
@@ -123,13 +125,25 @@ class EvalData:
         if any(each.follows_a_call for each in questions):
             # The calls have one right answer, which the sentence about their results has not.
             questions = self._questions(prefers_calls=True)
-        if not (references := [each.reference for each in questions if each.reference_tokens]):
+        if not (questions := [each for each in questions if each.reference_tokens]):
             explain("  eval.score=auto scores nothing here: the rows have no answers.")
             return None
         known = KnownLabels() if settings.max_new_tokens else known_labels()
+        references = [each.reference for each in self._respelled(questions, known)]
         if known.are_classes and _are_mostly_among([each.content.strip() for each in references], known):
             return Choice()
         return scorer_suiting(references) or (Exact() if settings.is_on else None)
+
+    def _respelled(self, questions: list[Question], known: KnownLabels) -> list[Question]:
+        """Give each reference the spelling in which the classifier has learned that label."""
+        if not (known.are_classes and self.request.data.merge_labels):
+            return questions
+        spellings, respelled = usual_spellings(dict.fromkeys(known.names, 1)), []
+        for each in questions:
+            label = each.reference.content.strip()
+            usual = None if label in known.names else spellings.get(label_key(label))
+            respelled.append(replace(each, reference=replace(each.reference, content=usual)) if usual else each)
+        return respelled
 
     def _affordable(self, scoring: Scoring) -> Scoring:
         """Cut the questions down to a random sample, if answering them all could take long beside the training."""

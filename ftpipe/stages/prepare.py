@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from ftpipe.data.row_checks import DataCheck
 from ftpipe.data.rows.column_detection import MissingColumn, check_objective
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
@@ -24,6 +25,7 @@ from ftpipe.pipeline.setting_declarations import settings_of
 from ftpipe.pipeline.unused_settings import changed_settings, enforce, enforce_facts
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
+from ftpipe.stages.data_check import check_sample
 
 VERSION = 1
 # Increase this when the detection of row formats changes, since an index stores each file's format.
@@ -41,7 +43,8 @@ class Prepared:
     # The names of the fields that training does not use, joined for printing.
     unused: str
     # Whether the user's reward functions receive the unused fields.
-    passes_fields_on: bool = False
+    passes_fields_on: bool
+    data_check: DataCheck
 
     @property
     def trains_on_chat(self) -> bool:
@@ -88,8 +91,12 @@ def prepare(request: DataRequest) -> Prepared:
     task = Task("prepare", VERSION, request.spec("prepare"), data_inputs(request))
     entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(data.filter).conditions)
+    checked = check_sample(request, table)
+    if table and data.merge_labels:
+        table = table.with_spellings(checked.spellings)
     entry = replace(entry, seconds=time.perf_counter() - started)
-    return Prepared(entry, table, eval_table, shapes, unused, reads_extra_columns(request.objective.build()))
+    passes_fields_on = reads_extra_columns(request.objective.build())
+    return Prepared(entry, table, eval_table, shapes, unused, passes_fields_on, checked.findings)
 
 
 def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:

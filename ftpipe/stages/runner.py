@@ -17,6 +17,7 @@ from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.pipeline.cache_store import CacheState, Entry
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.progress import Reporter, duration
+from ftpipe.reports.data_findings import one_line
 from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
@@ -103,6 +104,8 @@ class RunState:
 def _prepare(state: RunState) -> None:
     state.prepared = prepare(state.context.data)
     state.finish("prepare", state.prepared.entry, state.prepared.summary)
+    if findings := one_line(state.prepared.data_check):
+        state.context.reporter.warn(findings)
     check_prepared(state.context, state.prepared)
 
 
@@ -206,6 +209,7 @@ def _run_in_folder(state: RunState, folder: RunWriter, started: float) -> None:
     claim_folder(context, folder, _trials_command(context, folder.path) if state.options.is_trial else context.command)
     monitor = state.monitor = Monitor(context, folder, state.options.on_step)
     with closing(monitor), _recording_status(folder, context.reporter, started, status):
+        folder.update(data_check=state.prepared.data_check)
         if "tokenize" in state.entries:
             record_rows(context, monitor, state.bounded, state.tokenized)
         record_stages(folder, state.entries)

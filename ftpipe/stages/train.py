@@ -1,6 +1,7 @@
 """Train: find the checkpoint to resume from, run the training loop, and leave the checkpoints in the cache."""
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from ftpipe.backends.model_job import may_offload_activations
 from ftpipe.objective_runtime import ObjectiveRuntime
+from ftpipe.objectives.sft import SftByRow
 from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.cache_store import CacheState, Entry, Work
 from ftpipe.pipeline.package_versions import changes_since, package_versions
@@ -72,6 +74,7 @@ class Trainer:
         self.tokenized, self.batches, self.held_out = tokenized, batches, held_out
         self.monitor, self.pause = monitor, pause
         self.origin = Continuation.of(self.context.config)
+        self.keeps_row_losses = bool(self.model.spec.training and self.model.spec.training.objective == SftByRow())
         self.last_step = pause.step_of(batches.steps) if pause else batches.steps
 
     def get_or_train(self) -> Entry:
@@ -99,6 +102,8 @@ class Trainer:
             data = self.runtime.example_set(self.tokenized.train)
             for handler in self.runtime.handlers:
                 facts |= handler.facts
+        if self.keeps_row_losses:
+            data = replace(data, objective=SftByRow())
         self._announce_start(first_step, work)
 
         if newest:
@@ -135,6 +140,12 @@ class Trainer:
         keep_current_figures(self.context, state, self.held_out.scorer_identity)
         is_scaled = self.context.device.precision == "fp16"
         state.loss_scale = (state.loss_scale or LossScale.start(self.context.config.train)) if is_scaled else None
+        if self.keeps_row_losses:
+            # A checkpoint from before the answers counted as labels has none.
+            known = state.row_losses or array("f")
+            state.row_losses = known + array("f", [math.nan]) * (state.rows_read - len(known))
+        else:
+            state.row_losses = None
         return state
 
     def _announce_start(self, step: int, work: Work) -> None:

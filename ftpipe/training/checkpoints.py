@@ -7,11 +7,14 @@ part per rank: a safetensors file of flat slices, whose metadata gives each slic
 import json
 import math
 import time
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ftpipe.models.safetensors_writer import TYPES, header_of
 from ftpipe.pipeline.atomic_files import clone, files_under, read_json, remove, replacing, write_json
@@ -28,6 +31,7 @@ from ftpipe.training.step_plan import ExecutionOptions
 FORMAT = 3
 STEPS_IN_A_FILE = 1000
 WEIGHTS, OPTIMIZER, STATE, HISTORY = "weights.safetensors", "optimizer.safetensors", "state.json", "metrics.jsonl"
+ROW_LOSSES = "row_losses.npy"
 SLICES = "slices"
 # The most of a run's time that it waits for saves, at the default train.save_minutes.
 _LARGEST_SHARE = 0.05
@@ -101,6 +105,8 @@ class TrainingState:
     history: list[dict[str, Any]]
     # In fp16 only.
     loss_scale: LossScale | None = None
+    # For a classifier only: the summed loss of each row that was read, in the order of reading. NaN where unknown.
+    row_losses: "array[float] | None" = None
 
     def for_evaluation(self, key: str | None, scorer: str | None) -> None:
         """Drop logged evaluation metrics that were measured on other held-out rows or with another scorer."""
@@ -118,7 +124,8 @@ def read_state(folder: Path) -> TrainingState:
     files = [*sorted(folder.glob("metrics-*.jsonl")), folder / HISTORY]
     history = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
     scale = LossScale(**saved["loss_scale"]) if saved.get("loss_scale") else None
-    return TrainingState(saved["step"], saved["rows_read"], execution, saved["evaluation_key"], history, scale)
+    losses = array("f", np.load(folder / ROW_LOSSES).tobytes()) if ROW_LOSSES in saved["files"] else None
+    return TrainingState(saved["step"], saved["rows_read"], execution, saved["evaluation_key"], history, scale, losses)
 
 
 def recorded_digests(folder: Path) -> dict[str, str]:
@@ -241,6 +248,8 @@ class Checkpoints:
             scratch = writing.enter_context(replacing(self.path(state.step)))
             scratch.mkdir()
             self._write_history(scratch, state.history)
+            if state.row_losses is not None:
+                np.save(scratch / ROW_LOSSES, np.array(state.row_losses, np.float32))
             backend.save(scratch, in_background)
             content = {
                 "step": state.step,

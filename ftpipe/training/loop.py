@@ -161,6 +161,8 @@ class Loop:
                 f"Training stopped at step {step}: the loss ({loss}) or its gradient's norm ({grad_norm}) is not "
                 f"finite. {self._where_saved()} Lower train.lr (now {self.train.lr}), or try device.precision=fp32."
             )
+        if self.state.row_losses is not None:
+            self.state.row_losses.extend(-sum(log_probs.get(at, [math.nan])) for at in range(len(rows)))
         return {
             "step": step,
             "loss": loss if math.isfinite(loss) else None,

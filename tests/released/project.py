@@ -145,7 +145,8 @@ def assert_recognizes_keys(keys):
         rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
         config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
         assumed = assumed_settings(keyed_values(config))
-        config = with_values(config, {key: assumed[key] for key in ("train.lr", "train.epochs", "train.result")})
+        changed = "train.lr", "train.epochs", "train.result", "data.merge_labels"
+        config = with_values(config, {key: assumed[key] for key in changed})
         computed = _command_inputs(Context(config, Display("error")))
         assert released["train"] in computed.released_train_keys(vars(config.method), {}), line
         # A run's key may hold the targets in the order of an earlier run, which only a deleted cache knew.

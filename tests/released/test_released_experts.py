@@ -40,7 +40,7 @@ def test_its_command_keeps_its_own_folder_and_trains_the_experts_in_a_new_one(co
     line, before = [*ON_EXPERTS["qlora"].split(), "until=train"], record_of("runs/qlora")
     kept = Run.of(ftpipe.run([*line, "output=runs/qlora"]))
     assert "train" not in kept.executed and kept.record["train_key"] == before["train_key"]
-    assert "keeps them: method.legacy_experts=true (now false). For a new run" in capsys.readouterr().err
+    assert "method.legacy_experts=true (now false)" in capsys.readouterr().err.partition("keeps them: ")[2]
     assert Run.of(ftpipe.run([*line, "method.legacy_experts=true"])).losses == pytest.approx(kept.losses, rel=1e-4)
     new = Run.of(ftpipe.run(line))
     assert new.executed == ["train"] and new.record["training"]["expert_ranks"] == [1]

@@ -7,6 +7,7 @@ from typing import Any
 from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, without_last_answers
 from ftpipe.data.rows import images, message_formats, row_types
 from ftpipe.data.rows.images import IN_ANY_ROW, ImageSlot
+from ftpipe.data.rows.label_spellings import respelled
 from ftpipe.data.rows.message_formats import REASONING_KEYS, Content, messages_in, pieces_of, plain_text, read_messages
 from ftpipe.data.rows.records import (
     CONTINUES,
@@ -57,6 +58,8 @@ class Shape:
     has_images: bool = False
     # Whether the columns were taken for texts and their labels by their values, since their names do not say.
     is_assumed: bool = False
+    # Where the answers are labels: each one's usual spelling, by its `label_key`. Rows are read in that spelling.
+    spellings: dict[str, str] = field(default_factory=dict)
 
     @property
     def is_text(self) -> bool:
@@ -144,6 +147,7 @@ class _RecordReader:
             if self._shape.detected and conversation.messages[:-1] == [_BLANK_PROMPT]:
                 # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
                 return Document("")
+        conversation = respelled(conversation, self._shape.spellings)
         if self._shape.kind == PROMPT:
             return _prompt_only(conversation)
         if "label" in self._columns:

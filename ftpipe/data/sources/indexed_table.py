@@ -6,7 +6,8 @@ UTF-8 JSON Lines files and Arrow files are read in place. Other formats are firs
 import codecs
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from copy import copy
+from dataclasses import asdict, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -28,6 +29,7 @@ from ftpipe.data.sources.readers import head_of, is_json_lines
 FileIndex = dict[str, Any]
 
 _LATER_ROWS = 100
+_COUNTED_BYTES = 1 << 20
 
 
 def index_source(source: Source, folder: Path) -> list[FileIndex]:
@@ -66,11 +68,11 @@ def _index_text(source: Source, group: list[int], stem: Path) -> FileIndex:
     copied = file_format != "json" or not _is_plain_json_lines(first, source.encodings[group[0]].codec)
     if copied:
         origins = array("q")
-        with stem.with_suffix(".rows").open("wb") as copy:
+        with stem.with_suffix(".rows").open("wb") as target:
             for number in group:
                 for line, payload in source.rows(number):
                     assert isinstance(payload, bytes)
-                    copy.write(payload + b"\n")
+                    target.write(payload + b"\n")
                     origins.extend((number, line))
         np.save(stem.with_suffix(".origins.npy"), np.frombuffer(origins, np.int64).reshape(-1, 2))
     starts = np.concatenate([np.empty(0, np.int64), *_row_starts(stem.with_suffix(".rows") if copied else Path(first))])
@@ -116,6 +118,8 @@ class IndexedFile:
         self._source = source
         self._stem = index_folder / str(index["file"])
         self.path = self._stem.with_suffix(".rows") if index["copied"] else Path(self.file)
+        # The line on which each of the file's first blocks begins, so that many places cost one reading.
+        self._first_lines = [1]
 
     def read(self, rows: Sequence[int]) -> list[Payload]:
         with self._source.watch.reading(self.path):
@@ -142,10 +146,12 @@ class IndexedFile:
             number, line = origins[row]
             shares_line = self.index["format"] == "json" and row > 0 and origins[row - 1][1] == line
             return self._source.place(number, line) + (f", item {row + 1}" if shares_line else "")
-        line, remaining = 1, int(self._array("starts")[row])
+        block, offset = divmod(int(self._array("starts")[row]), _COUNTED_BYTES)
         with self.path.open("rb") as content:
-            while remaining and (block := content.read(min(BLOCK, remaining))):
-                line, remaining = line + block.count(b"\n"), remaining - len(block)
+            content.seek(min(block, len(self._first_lines) - 1) * _COUNTED_BYTES)
+            while len(self._first_lines) <= block:
+                self._first_lines.append(self._first_lines[-1] + content.read(_COUNTED_BYTES).count(b"\n"))
+            line = self._first_lines[block] + content.read(offset).count(b"\n")
         return f"{self.file}, line {line}"
 
     @cached_property
@@ -168,6 +174,7 @@ class Table:
 
     def __init__(self, indexed: Sequence[tuple[Source, Sequence[IndexedFile]]]) -> None:
         self._readers: list[tuple[IndexedFile, int]] = []
+        self._spellings: dict[str, str] = {}
         self.source_sizes: list[int] = []
         sizes = []
         for source, readers in indexed:
@@ -186,6 +193,12 @@ class Table:
     def has_text_files(self) -> bool:
         return any(reader.index["format"] == "text" for reader, _ in self._readers)
 
+    def with_spellings(self, spellings: dict[str, str]) -> "Table":
+        """Return a view of the table whose rows are read with their labels in these spellings."""
+        view = copy(self)
+        view._spellings = spellings
+        return view
+
     def bytes_per_row(self) -> float:
         rows = sum(reader.index["rows"] for reader, _ in self._readers)
         return sum(reader.path.stat().st_size for reader, _ in self._readers) / max(rows, 1)
@@ -197,7 +210,7 @@ class Table:
             reader, first = self._readers[owner]
             slots = np.flatnonzero(owners == owner)
             payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
-            shape, folder = reader.shape, folder_of(reader.file)
+            shape, folder = replace(reader.shape, spellings=self._spellings), folder_of(reader.file)
             found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
         return [found[slot] for slot in range(len(rows))]
 

@@ -162,6 +162,7 @@ class StreamFeed(Feed):
 
     def __init__(self, open_stream: Callable[[], Iterator[PlacedRow]], folder: Path, sources: Sequence[Source]) -> None:
         self._open_stream, self._folder, self._sources = open_stream, folder, sources
+        self.key = folder.name
         self._stream: Iterator[PlacedRow] | None = None
         self._position = 0
         # Rows are stored with their folder's number, so that they find their images after a move.

@@ -52,8 +52,11 @@ def test_a_stream_does_not_train_on_its_held_out_rows(name):
 def test_damaged_stored_rows_are_read_again():
     write_rows("a.jsonl", ROWS)
     first = texts(bounded("data.path=a.jsonl", *STREAM).train)
-    (block,) = Path(".ftpipe/streams").glob("*/00000001.json")
-    block.write_text(block.read_text().replace("Item", "Atom"))
+    # The check of the data has stored its rows too.
+    blocks = list(Path(".ftpipe/streams").glob("*/00000001.json"))
+    assert len(blocks) == 2
+    for block in blocks:
+        block.write_text(block.read_text().replace("Item", "Atom"))
     assert texts(bounded("data.path=a.jsonl", *STREAM).train) == first
 
 
