@@ -72,6 +72,9 @@ def test_trials_with_other_held_out_tokens_are_neither_ranked_nor_pruned(sweep):
     status, _, said = sweep(*settings, "sweep.halving=2")
     assert status == 2 and "cannot be compared" in said
     assert sweep(*settings)[0] == 0 and summary_of()["ranked_by"] is None
+    pytest.importorskip("optuna")
+    status, _, said = sweep(*settings, "hydra/sweeper=search")
+    assert status == 2 and "cannot be compared" in said and "Traceback" not in said
 
 
 def test_eval_gives_each_scorer_its_table_and_no_base_two_figures(tickets, say):
