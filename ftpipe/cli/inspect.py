@@ -22,12 +22,16 @@ from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.sources.indexed_table import TableFeed
 from ftpipe.data.tokens.shard_writer import broken_row, encode_range, problem_at
+from ftpipe.pipeline.atomic_files import from_cwd
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import Progress, Reporter, count, shortened
 from ftpipe.reports.console import printable
-from ftpipe.reports.data_findings import finding_lines
+from ftpipe.reports.data_findings import doubt_lines, finding_lines
 from ftpipe.runs.context import Context, DataRequest
+from ftpipe.runs.run import Run
 from ftpipe.stages.bound import bound
 from ftpipe.stages.data_check import check_feed, head_of_streams
+from ftpipe.stages.doubted_labels import latest_run_on
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.tokenize import load_encoder
 from ftpipe.training.objective import sequence_names
@@ -149,7 +153,8 @@ def _digest(sequences: Row) -> int:
 
 
 def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
-    inspection = Inspection(without_idle_settings(Context(composed.config, reporter), composed.inherited).data)
+    context = without_idle_settings(Context(composed.config, reporter), composed.inherited)
+    inspection = Inspection(context.data)
     if as_json:
         _print_json(inspection, reporter)
         return
@@ -164,8 +169,22 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
         console.print(line)
     for line in finding_lines(inspection.data_check()):
         console.print(line)
+    if run := latest_run_on(context.data):
+        for line in doubt_lines(run.record["doubted_labels"], str(from_cwd(run.path))):
+            console.print(line)
     for note in notes_for(survey.counts, "row"):
         reporter.warn(note)
+
+
+def inspect_run(name: str) -> None:
+    """Print what a run has found in its data, from its run.json."""
+    run = Run.open(name)
+    if "data_check" not in run.record:
+        raise InputError(f"{run.path} has not checked its data. Run its command again, which trains nothing anew.")
+    lines = list(finding_lines(run.record["data_check"]))
+    if doubts := run.record.get("doubted_labels"):
+        lines += doubt_lines(doubts, str(run.path))
+    Console(soft_wrap=True, markup=False, highlight=False, emoji=False).print("\n".join(lines).lstrip())
 
 
 def _print_json(inspection: Inspection, reporter: Reporter) -> None:

@@ -57,10 +57,12 @@ _SUBCOMMANDS = {
     "import": ("import_config", "main"),
 }
 _INSPECT_HELP = """usage: ftpipe inspect [+recipe=NAME] [key=value ...] [--json] [--config-dir DIR] [--config-name NAME]
+       ftpipe inspect RUN
 
 Show the data as the model will see it: the first rows with their trained tokens marked, the rows' lengths, and what
 is dropped or not used. It lists duplicates, prompts with different labels, and labels that differ only in spelling.
-It takes a run's settings, loads no weights and trains nothing.
+It takes a run's settings, loads no weights and trains nothing. Once a classifier has been trained on the data, it
+also lists the labels that the model doubts. For a RUN, it prints only those two lists, as the run recorded them.
 
 options:
   --json   print a line of tokens and labels for each sequence
@@ -161,8 +163,12 @@ def _dispatch(arguments: list[str], owns_process: bool) -> int:
 
 
 def _inspect(app: HydraApp, options: Namespace, owns_process: bool) -> None:
-    from ftpipe.cli.inspect import inspect
+    from ftpipe.cli.inspect import inspect, inspect_run
+    from ftpipe.runs.run import Run
 
+    if len(options.overrides) == 1 and not options.json and Run.exists(options.overrides[0]):
+        inspect_run(options.overrides[0])
+        return
     *_, (composed, _) = resolve_chain(first_trial(app, options.overrides))
     if owns_process:
         _do_without_torch(composed.config)

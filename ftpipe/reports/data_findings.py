@@ -80,12 +80,19 @@ def finding_lines(check: Mapping[str, Any]) -> Iterator[str]:
 
 def doubt_lines(doubts: Mapping[str, Any], run_folder: str) -> Iterator[str]:
     """Yield the first rows of run.json's `doubted_labels`, for a terminal."""
-    yield f"\nThe model in {printable(run_folder)} doubts the labels of {count(doubts['count'], 'row')}"
+    yield f"\nThe model in {printable(run_folder)} doubts {'these labels most' if doubts['rows'] else 'no label'}"
     for row in doubts["rows"][:_SHOWN_DOUBTS]:
         yield f"  {_inline(row['text'])}"
-        yield f"    labelled {_inline(row['label'])}, rather {_inline(row['preferred'])}: {printable(row['place'])}"
-    if (more := doubts["count"] - _SHOWN_DOUBTS) > 0:
+        yield f"    {printable(row['place'])}: labelled {_inline(row['label'])}; it {_inline(preference(row))}"
+    if more := doubts["count"] - len(doubts["rows"][:_SHOWN_DOUBTS]):
         yield f"  and {more:,} more, in {printable(doubts['file'])} there"
+
+
+def preference(row: Mapping[str, Any]) -> str:
+    """Say what the final model makes of a doubted row."""
+    if not row["is_learned"]:
+        return f"prefers {row['preferred']}"
+    return "learned that only late" + (f", and next prefers {row['preferred']}" if row["preferred"] else "")
 
 
 def _inline(text: str) -> str:

@@ -17,7 +17,7 @@ from markupsafe import Markup
 from ftpipe.data.dropped_rows import describe_drops
 from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.progress import count, duration, size
-from ftpipe.reports.data_findings import checked_rows, places, sections
+from ftpipe.reports.data_findings import checked_rows, places, preference, sections
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.run import REPORT
 from ftpipe.training.objective import sequence_names
@@ -159,7 +159,7 @@ def _templates() -> Environment:
     environment = Environment(loader=PackageLoader(__package__), autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters.update(number=_number, size=_size, duration=duration, counted=count, drops=describe_drops)
     environment.filters.update(yaml=_yaml, percent=_percent, coverage_chart=_coverage_chart)
-    environment.filters.update(sections=sections, checked_rows=checked_rows, places=places)
+    environment.filters.update(sections=sections, checked_rows=checked_rows, places=places, preference=preference)
     return environment
 
 

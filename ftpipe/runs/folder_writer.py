@@ -46,8 +46,8 @@ from ftpipe.runs.run import (
 )
 
 SWEEP, BEST_TRIAL = "sweep.json", "best"
-# What people edit in an export: its card, its configs, its template and the Modelfile.
-_EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "")
+# What people edit: an export's card, configs, template and Modelfile, and the list of doubted labels.
+_EDITABLE_SUFFIXES = (".md", ".json", ".jinja", "", ".csv")
 
 
 class RunWriter(Run):

@@ -13,7 +13,7 @@ from typing import Any
 from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, KnownLabels, are_labels, find_labels
 from ftpipe.data.eval_questions import Question, QuestionReader, rows_of
 from ftpipe.data.prompt_format import PromptFormat
-from ftpipe.data.rows.label_spellings import label_key, usual_spellings
+from ftpipe.data.rows.label_spellings import as_learned
 from ftpipe.data.rows.records import RowError, RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.data_paths import Feed
@@ -138,12 +138,9 @@ class EvalData:
         """Give each reference the spelling in which the classifier has learned that label."""
         if not (known.are_classes and self.request.data.merge_labels):
             return questions
-        spellings, respelled = usual_spellings(dict.fromkeys(known.names, 1)), []
-        for each in questions:
-            label = each.reference.content.strip()
-            usual = None if label in known.names else spellings.get(label_key(label))
-            respelled.append(replace(each, reference=replace(each.reference, content=usual)) if usual else each)
-        return respelled
+        labels = as_learned((each.reference.content.strip() for each in questions), set(known.names))
+        pairs = zip(questions, labels, strict=True)
+        return [replace(each, reference=replace(each.reference, content=label)) for each, label in pairs]
 
     def _affordable(self, scoring: Scoring) -> Scoring:
         """Cut the questions down to a random sample, if answering them all could take long beside the training."""

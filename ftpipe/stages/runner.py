@@ -127,7 +127,14 @@ def _train(state: RunState) -> None:
     scoring = held_out_scoring(context, state.prepared, state.bounded, state.tokenized)
     record_task(context, state.monitor.folder, state.prepared, state.bounded, scoring)
     state.trained = train_and_evaluate(
-        context, state.tokenized, scoring, state.monitor, workers, options.pause, is_trial=options.is_trial
+        context,
+        state.bounded,
+        state.tokenized,
+        scoring,
+        state.monitor,
+        workers,
+        options.pause,
+        is_trial=options.is_trial,
     )
     if workers:
         # Free the workers' memory for the export.

@@ -24,6 +24,8 @@ from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.reproduction_check import check_result
 from ftpipe.stages.banner import print_banner
+from ftpipe.stages.bound import Bounded
+from ftpipe.stages.doubted_labels import DoubtedLabels, objective_for_steps
 from ftpipe.stages.evaluation import HeldOut, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
 from ftpipe.stages.run_identity import held_out_id, train_task
@@ -43,6 +45,7 @@ class Trained:
 
 def train_and_evaluate(
     context: Context,
+    bounded: Bounded,
     tokenized: Tokenized,
     scoring: Scoring | None,
     monitor: Monitor,
@@ -62,7 +65,8 @@ def train_and_evaluate(
     estimate = warn_of_shortages(context, tokenized.train, batches.steps, folder.path) if will_train else None
 
     banner = partial(print_banner, context.chosen)
-    training = Training(config.train, config.objective.build(), config.seed, keeps_base=is_trial, on_load=banner)
+    objective = objective_for_steps(context, folder)
+    training = Training(config.train, objective, config.seed, keeps_base=is_trial, on_load=banner)
     model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
         runtime.set_up(tokenized.train, folder, will_train=will_train)
@@ -87,6 +91,7 @@ def train_and_evaluate(
         tuned = model.at(entry.folder / entry.result["chosen"])
         after = held_out.evaluate(tuned)
         folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
+        DoubtedLabels(context, tuned, bounded, tokenized, batches).record(folder, entry, after)
         probed = probe_checkpoint(tuned)
 
     if estimate and not prompt_format.has_images:

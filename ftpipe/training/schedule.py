@@ -90,7 +90,11 @@ class Batches:
         return self.rows_read(step) // len(self._rows) > self.rows_read(step - 1) // len(self._rows)
 
     def indices(self, step: int) -> list[int]:
-        epochs, indices = np.divmod(np.arange(self.rows_read(step - 1), self.rows_read(step)), len(self._rows))
+        return list(self.indices_between(self.rows_read(step - 1), self.rows_read(step)).tolist())
+
+    def indices_between(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Return the indices of the rows that the run reads from its `start`th to before its `stop`th."""
+        epochs, indices = np.divmod(np.arange(start, stop), len(self._rows))
         for epoch in np.unique(epochs).tolist():
             chosen = epochs == epoch
             if self._groups:
@@ -98,7 +102,7 @@ class Batches:
             # The first epoch was shuffled before it was tokenized.
             elif epoch and self._seed is not None:
                 indices[chosen] = permuted(indices[chosen], len(self._rows), seed_from("epoch", self._seed, epoch))
-        return list(indices.tolist())
+        return np.asarray(indices)
 
     def _grouped_order(self, groups: list[NDArray[np.int64]], epoch: int) -> NDArray[np.int64]:
         def shuffled(size: int, *what: object) -> NDArray[np.int64]:

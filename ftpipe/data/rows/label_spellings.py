@@ -1,7 +1,7 @@
 """Class labels that differ only in spelling: finding them, and giving a row's label its usual spelling."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from os.path import commonprefix
 from typing import NamedTuple
@@ -80,6 +80,12 @@ def _is_typo(typed: str, meant: str) -> bool:
     # Few typos are in a word's first letter, and many other words differ there: "typical" and "atypical".
     is_inside_word = before.isalpha() and len(before + after) + min(len(typed), len(meant)) >= _SHORTEST_WORD
     return is_one_edit and (typed + meant).isalpha() and is_inside_word
+
+
+def as_learned(labels: Iterable[str], learned: Collection[str]) -> list[str]:
+    """Return the labels in the spellings that a classifier has learned. Unknown labels stay as they are."""
+    spellings = usual_spellings(dict.fromkeys(learned, 1))
+    return [each if each in learned else spellings.get(label_key(each), each) for each in labels]
 
 
 def respelled(conversation: Conversation, spellings: Mapping[str, str]) -> Conversation:

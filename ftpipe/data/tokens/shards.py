@@ -211,9 +211,12 @@ class ShardRows:
 
     def without(self, positions: list[int]) -> "ShardRows":
         """Return a view without the rows that were made of the data rows at `positions`."""
+        return _SelectedRows(self, np.flatnonzero(~np.isin(self.source_positions(), positions)))
+
+    def source_positions(self) -> NDArray[np.int64]:
+        """Return for each row the position of the data row that it was made of."""
         rows_made = np.concatenate([np.diff(shard.source_bounds) for shard in self._shards()])
-        sources = np.repeat(np.arange(len(rows_made)), rows_made)
-        return _SelectedRows(self, np.flatnonzero(~np.isin(sources, positions)))
+        return np.repeat(np.arange(len(rows_made)), rows_made)
 
     def _shards(self) -> Iterator[Shard]:
         for number, path in enumerate(self._paths):
@@ -238,6 +241,9 @@ class _SelectedRows(ShardRows):
 
     def lengths(self) -> NDArray[np.int64]:
         return self._whole.lengths()[self._numbers]
+
+    def source_positions(self) -> NDArray[np.int64]:
+        return self._whole.source_positions()[self._numbers]
 
     def fingerprint(self) -> str:
         return digest_of([self._whole.fingerprint(), self._numbers.tolist()])

@@ -4,8 +4,9 @@ from itertools import product
 
 import pytest
 
+from ftpipe.training.checkpoints import read_state
 from tests.cards.cases.test_training import SETTINGS_OF, assert_learns_the_same
-from tests.support import objective_settings
+from tests.support import objective_settings, write_rows
 
 NAMES = ["grpo", "kto", "distill", "on-policy"]
 
@@ -52,3 +53,11 @@ def test_a_teacher_under_ddp_passes_both_checks(runs, workspace, capsys):
     settings = *objective_settings(workspace)["distill"], "train.max_steps=1", "data.eval_rows=0", "until=train"
     runs.on_card(*settings, "engine=ddp", "engine.processes_per_node=1")
     assert "warning" not in capsys.readouterr().err
+
+
+def test_a_classifiers_steps_give_the_cpus_row_losses(runs, workspace):
+    write_rows(workspace / "tickets.jsonl", [{"prompt": f"Ticket {at}", "answer": "ab"[at % 2]} for at in range(20)])
+    settings = f"data.path={workspace}/tickets.jsonl", "train.max_steps=2", "data.eval_rows=0", "until=train"
+    both = runs.on_card(*settings, "device.precision=fp32"), runs.on_cpu(*settings)
+    on_card, on_cpu = (list(read_state(run.path / "checkpoint").row_losses) for run in both)
+    assert on_cpu and on_card == pytest.approx(on_cpu, rel=1e-3)
