@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import time
@@ -132,6 +133,16 @@ def test_two_nodes_stop_together_and_resume_with_separate_caches(pipeline):
     assert statuses == [0, 0] and "resuming from step" in errors[0] and "tokenize" not in errors[1], errors
     assert finished(pipeline).record["training"]["ranks"] == 2
     assert finished(pipeline).losses == pytest.approx(pipeline.run(*settings, "cache=other").losses, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_nodes_agree_on_chosen_settings_although_only_the_first_knows_them(pipeline):
+    settings = "train.max_steps=null", "train.lr=null"
+    alone = pipeline.run(*settings, "output=run", "until=train")
+    shutil.rmtree(".ftpipe")
+    statuses, errors = ended(start_nodes(pipeline, *settings, *DDP, "output=run", second=["output=elsewhere"]))
+    assert statuses == [0, 0] and "other defaults" not in errors[0], errors
+    assert finished(pipeline).record["chosen"] == alone.record["chosen"] != {}
 
 
 def test_nodes_that_differ_are_refused(pipeline):
