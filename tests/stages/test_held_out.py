@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from ftpipe.cli.main import main
 from ftpipe.data.hold_out import evaluated_rows
 from ftpipe.data.row_digests import prompt_digest
 from ftpipe.data.rows.column_roles import Shape
+from ftpipe.data.rows.records import RowError
 from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.stages import split
 from tests.data.labelling import save_model
@@ -133,6 +135,24 @@ def test_an_image_is_part_of_the_prompt_by_its_content():
     shape = Shape({"prompt": "prompt", "answer": "answer", "images": "image"}, detected=False)
     a, b, c = (prompt_digest(RawRow(line, shape)) for line in Path("data.jsonl").read_bytes().splitlines())
     assert a == b != c
+
+
+@pytest.mark.parametrize("detected", [True, False])
+def test_the_quick_reader_of_plain_rows_agrees_with_the_full_one(detected):
+    rng, shape = random.Random(0), Shape({"prompt": "Question", "answer": "answer"}, detected)
+    values = ["Hi", " Hi \n", "", " ", "<image> a", "<think>a</think>b", "a.png", 3, None, {"a": 1}, '{"a": 1}']
+    values += ['[{"role": "user", "content": "Hi"}]', "Human: a\n\nAssistant: b"]
+
+    def outcome(read):
+        try:
+            return read()
+        except RowError as error:
+            return str(error)
+
+    for _ in range(1500):
+        names = "question", "answer", rng.choice(["id", "id", "system", "image", "reasoning", "input"])
+        row = {name: rng.choice(values) for name in names}
+        assert outcome(partial(shape.read, row)) == outcome(lambda row=row: shape.read_with_leftovers(row)[0])
 
 
 def test_digests_are_those_that_run_folders_have_stored():

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, without_last_answers
+from ftpipe.data.messages import Conversation, ImagePart, Message, MessageDict, TextPart, without_last_answers
 from ftpipe.data.rows import images, message_formats, row_types
 from ftpipe.data.rows.images import IN_ANY_ROW, ImageSlot
 from ftpipe.data.rows.label_spellings import respelled
@@ -38,6 +38,7 @@ OPTIONAL_COLUMNS = {
     "template_args": ("chat_template_kwargs",),
     "images": IN_ANY_ROW,
 }
+_OPTIONAL_NAMES = {name for names in OPTIONAL_COLUMNS.values() for name in names}
 _BLANK_PROMPT = Message.of("user")
 
 
@@ -85,7 +86,19 @@ class Shape:
         return f"{text}, with images" if self.has_images else text
 
     def read(self, record: Record) -> RowContent:
-        return _RecordReader(self, record).content()
+        return self._read_plain(record) or _RecordReader(self, record).content()
+
+    def _read_plain(self, record: Record) -> Conversation | None:
+        """Read a row that is only a prompt and an answer as plain text, several times faster, or else return None."""
+        if self.kind or self.columns.keys() != {"prompt", "answer"} or not _OPTIONAL_NAMES.isdisjoint(record):
+            return None
+        texts = [record.get(normalise_name(self.columns[role])) for role in ("prompt", "answer")]
+        # A text that opens with a bracket may hold messages.
+        prompt, answer = (text if isinstance(text, str) and text.lstrip()[:1] not in "[{" else "" for text in texts)
+        if not (prompt and answer) or any(isinstance(value, dict | list | bytes) for value in record.values()):
+            return None
+        messages = [Message("user", (TextPart(prompt),)), Message("assistant", (TextPart(answer),))]
+        return respelled(Conversation(messages, [False, True]), self.spellings)
 
     def read_prompt(self, record: Record) -> Conversation | Pretokenized | None:
         """Return a row's prompt without any answer, for predict, or None if the prompt is blank."""
