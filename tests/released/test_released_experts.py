@@ -41,6 +41,7 @@ def test_its_command_keeps_its_own_folder_and_trains_the_experts_in_a_new_one(co
     kept = Run.of(ftpipe.run([*line, "output=runs/qlora"]))
     assert "train" not in kept.executed and kept.record["train_key"] == before["train_key"]
     assert "method.legacy_experts=true (now false)" in capsys.readouterr().err.partition("keeps them: ")[2]
+    line.append("data.hold_out_by=position")
     assert Run.of(ftpipe.run([*line, "method.legacy_experts=true"])).losses == pytest.approx(kept.losses, rel=1e-4)
     new = Run.of(ftpipe.run(line))
     assert new.executed == ["train"] and new.record["training"]["expert_ranks"] == [1]

@@ -12,10 +12,9 @@ import ftpipe
 from ftpipe import InputError
 from ftpipe.cli.main import main
 from ftpipe.data.hold_out import evaluated_rows
-from ftpipe.data.row_digests import prompt_digest
+from ftpipe.data.row_digests import prefix_digests
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import RowError
-from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.stages import split
 from tests.data.labelling import save_model
 from tests.data.reading import bounded, texts
@@ -131,9 +130,9 @@ def test_a_document_is_held_out_whole(monkeypatch):
 def test_an_image_is_part_of_the_prompt_by_its_content():
     for name, content in {"a": b"one", "b": b"one", "c": b"two"}.items():
         Path(f"{name}.png").write_bytes(content)
-    write_rows("data.jsonl", [{"prompt": "What?", "answer": name, "image": f"{name}.png"} for name in "abc"])
+    rows = [{"prompt": "What?", "answer": name, "image": f"{name}.png"} for name in "abc"]
     shape = Shape({"prompt": "prompt", "answer": "answer", "images": "image"}, detected=False)
-    a, b, c = (prompt_digest(RawRow(line, shape)) for line in Path("data.jsonl").read_bytes().splitlines())
+    a, b, c = (prefix_digests(shape.read(row), "")[0] for row in rows)
     assert a == b != c
 
 
@@ -156,8 +155,8 @@ def test_the_quick_reader_of_plain_rows_agrees_with_the_full_one(detected):
 
 
 def test_digests_are_those_that_run_folders_have_stored():
-    write_rows("data.jsonl", asked([1]))
-    assert prompt_digest(bounded("data.path=data.jsonl").train.read(0, 1)[0]) == 192601550969288785
+    shape = Shape({"prompt": "prompt", "answer": "answer"}, detected=False)
+    assert prefix_digests(shape.read(asked([1])[0]), "")[0] == 192601550969288785
 
 
 @pytest.mark.parametrize("mode", [(), STREAM])

@@ -157,11 +157,10 @@ class Encoder:
         if not self._filter.keeps(record := parse_record(row.payload)):
             return EncodedRow(flags=Flag.FILTERED)
         content, leftovers = row.shape.read_with_leftovers(record)
-        digests = prefix_digests(content, row.folder)
-        if digests and group_of(digests, self._common) in self._held_out_groups:
-            return EncodedRow(flags=Flag.HELD_OUT_TWIN)
         encoded = self._encoded_content(row, record, content, leftovers)
-        encoded.digests = digests if encoded.rows else []
+        encoded.digests = prefix_digests(content, row.folder, self.images.outside) if encoded.rows else []
+        if encoded.digests and group_of(encoded.digests, self._common) in self._held_out_groups:
+            return EncodedRow(flags=Flag.HELD_OUT_TWIN)
         return encoded
 
     def _encoded_content(
