@@ -77,7 +77,7 @@ def calibration_record(log_probs: Sequence[float], are_right: Sequence[bool], la
     calibration = Calibration.fit(log_probs, are_right)
     confidences = np.array([calibration.confidence(each) for each in log_probs])
     coverage = []
-    for threshold in np.unique(np.quantile(confidences, np.arange(10) / 10, method="lower")):
+    for threshold in np.unique(np.quantile(confidences, np.arange(10) / 10, method="higher")):
         is_answered = confidences >= threshold
         accuracy = float(np.asarray(are_right)[is_answered].mean())
         coverage.append({"threshold": float(threshold), "answered": float(is_answered.mean()), "accuracy": accuracy})

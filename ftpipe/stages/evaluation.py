@@ -28,7 +28,7 @@ from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer
-from ftpipe.scorers.builtin import Choice, Exact, scorer_suiting
+from ftpipe.scorers.builtin import Choice, Exact, Regex, scorer_suiting
 from ftpipe.scorers.settings import NONE
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
@@ -216,12 +216,22 @@ def held_out_scoring(context: Context, prepared: Prepared, bounded: Bounded, tok
     if data and settings.score != NONE:
         # Rows that cannot be scored are an error only if the user asked for scores.
         with nullcontext() if settings.is_on else suppress(InputError, RowError):
-            scoring = data.scoring(context.scorer, lambda: training_labels(context.data, bounded))
+            scoring = data.scoring(
+                context.scorer or _steering_scorer(context), lambda: training_labels(context.data, bounded)
+            )
     elif settings.is_on:
         context.reporter.info("  eval.score=auto scores nothing here, since no rows are held out.")
     if settings.by_score and not scoring:
         raise InputError("eval.select_by=score has no score to go by. Name a scorer with eval.score, or remove it.")
     return scoring
+
+
+def _steering_scorer(context: Context) -> Scorer | None:
+    """Return the scorer by which a begun run picks its best step. It must stay, whatever `auto` would pick now."""
+    if not (context.config.eval.by_score and context.same_run):
+        return None
+    metric = context.same_run.record.get("scoring", {}).get("metric")
+    return next((each for each in (Exact(), Regex(), Choice()) if str(each) == metric), None)
 
 
 def training_labels(request: DataRequest, bounded: Bounded) -> KnownLabels:

@@ -118,3 +118,25 @@ def test_scores_that_nobody_asked_for_are_bounded_and_fail_no_run(pipeline, caps
     monkeypatch.setattr("ftpipe.inference.loaded_model.LoadedModel.generate", fail)
     record = pipeline.run(*settings).record
     assert record["status"] == "done" and "scoring" not in record and "not scored" in capsys.readouterr().err
+
+
+def test_a_run_that_steers_by_its_score_keeps_its_scorer_when_the_rule_changes(pipeline, monkeypatch):
+    write_rows(pipeline.data, [{**row, "answer": str(at)} for at, row in enumerate(chat_rows(20))])
+    settings = *QUICK, "eval.select_by=score", "train.result=best", "train.eval_every=1", "output=run"
+    with monkeypatch.context() as patch:
+        patch.setattr("ftpipe.stages.evaluation.scorer_suiting", lambda _: None)
+        pipeline.run(*settings)
+    again = pipeline.run(*settings)
+    assert again.record["scoring"]["metric"] == "exact match" and all("eval_score" in line for line in again.metrics)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", ["device=mlx", "engine=fsdp"])
+def test_another_backend_or_an_engine_gives_the_same_confidence(tickets, setting):
+    texts = ["Item 7 is by the river", "Zzz?"]
+    write_rows("in.jsonl", [{"prompt": each} for each in texts])
+    done = tickets.command("predict", "runs/a", "data.path=in.jsonl", "--out=o.jsonl", "--confidence", setting)
+    assert done.returncode == 0, done.stderr
+    with ftpipe.load("runs/a") as model:
+        expected = [each["confidence"] for each in model.predict(texts, confidence=True)]
+    assert [each["confidence"] for each in read_lines("o.jsonl")] == pytest.approx(expected, abs=2e-3)
