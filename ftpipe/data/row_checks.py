@@ -11,7 +11,7 @@ import numpy as np
 
 from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, are_labels, label_of
 from ftpipe.data.eval_questions import rows_of
-from ftpipe.data.messages import Conversation, without_last_answers
+from ftpipe.data.messages import Conversation, images_in, without_last_answers
 from ftpipe.data.row_digests import prefix_digests
 from ftpipe.data.row_order import Indices
 from ftpipe.data.rows.column_roles import RowContent
@@ -76,11 +76,11 @@ class _Scan:
     labels: dict[str, int] | None = field(default_factory=dict)
 
     def add(self, position: int, content: RowContent, folder: str) -> None:
-        if not (digests := prefix_digests(content, folder)):
+        if not (digests := _digests(content, folder)):
             return
         whole = digests[-1]
         if isinstance(content, Pair):
-            whole = hash((whole, *prefix_digests(content.rejected, folder))) % 2**64
+            whole = hash((whole, *_digests(content.rejected, folder))) % 2**64
         elif isinstance(content, Rated):
             whole ^= content.is_good
         # A chosen or a rated answer is not the only right one.
@@ -162,6 +162,12 @@ class RowChecker:
     def _text(self, row: int) -> str:
         position = self._scan.positions[row]
         return prompt_text(self._feed.read(position, position + 1)[0])
+
+
+def _digests(content: RowContent, folder: str) -> list[int]:
+    """Return the digests of a row's prefixes. An image counts by its name, so that no file is read."""
+    images = images_in(getattr(content, "messages", []))
+    return prefix_digests(content, folder, {each.source: f"{folder}/{each.source}" for each in images})
 
 
 def _repeated(digests: "array[int]") -> Iterator[Indices]:

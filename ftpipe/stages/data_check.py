@@ -19,8 +19,7 @@ from ftpipe.runs.context import DataRequest
 VERSION = 1
 # A run checks no more than this. These rows decide the labels' usual spellings, and so are part of its tokens.
 _MOST_ROWS, _MOST_BYTES = 20_000, 8 << 20
-# Rows that must be downloaded, or whose images must be read, cost far more.
-_MOST_SLOW_ROWS = 500
+_MOST_STREAMED_ROWS = 500
 # A sample is this many stretches of neighbouring rows, since duplicates lie together and sorted labels far apart.
 _STRETCHES = 100
 
@@ -35,9 +34,8 @@ class Checked:
 def check_sample(request: DataRequest, table: Table | None) -> Checked:
     """Check all of a small dataset, and a fixed sample of a large one. `table` is None for a stream."""
     if table is None:
-        return check_feed(request, None, head_of_streams(request, _MOST_SLOW_ROWS))
-    most = _MOST_SLOW_ROWS if any(shape.has_images for shape in table.shapes) else _MOST_ROWS
-    most = min(most, math.ceil(_MOST_BYTES / max(table.bytes_per_row(), 1)))
+        return check_feed(request, None, head_of_streams(request, _MOST_STREAMED_ROWS))
+    most = min(_MOST_ROWS, math.ceil(_MOST_BYTES / max(table.bytes_per_row(), 1)))
     if len(table) <= most:
         return check_feed(request, table, TableFeed(table, len(table)))
     length = math.ceil(most / _STRETCHES)
