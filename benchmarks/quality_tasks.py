@@ -136,7 +136,7 @@ TASKS = {
     "DPO": Task(_preferences, "dpo loss", derives_rules=True, objective="dpo", rates=(3e-5, 1e-4, 3e-4)),
     "GRPO": Task(_sums, "number", derives_rules=True, objective="grpo", rates=(6e-5, 2e-4, 6e-4), settings=_GRPO),
     "77 intents": Task(partial(_intents, labels=77, train=2000, test=400), "exact", derives_rules=False),
-    "maths": Task(_maths, "loss", derives_rules=False),
+    "maths": Task(_maths, "loss", derives_rules=True),
     "tool calls": Task(_tool_calls, "exact", derives_rules=False),
     "raw text": Task(_text, "loss", derives_rules=False),
     "5 intents, 360M": Task(_FIVE_INTENTS, "exact", derives_rules=False, size="360M"),

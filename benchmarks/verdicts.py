@@ -25,7 +25,8 @@ def share_called_better(rows: int, *, is_score: bool, steps: int, gain: float = 
         figures = {"loss": losses, "score": scores} if is_score else {"loss": losses}
         best = 1 + int(np.argmax(scores[1:].sum(1)) if is_score else np.argmin(losses[1:].sum(1)))
         before, after = ({name: each[at].tolist() for name, each in figures.items()} for at in (0, best))
-        called += compare({"before": before, "after": after}, "loss", steps).outcome == "better"
+        tries = 1 if best == steps else steps
+        called += compare({"before": before, "after": after}, "loss", tries).outcome == "better"
     return called / runs
 
 

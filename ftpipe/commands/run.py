@@ -20,7 +20,7 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.chosen_settings import with_chosen_settings
+from ftpipe.stages.chosen_settings import settled_if_complete
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.run_identity import as_same_run, folder_for, open_keys, train_task
@@ -100,7 +100,7 @@ def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool 
     check_machine(context)
     context = as_same_run(without_idle_settings(context, composed.inherited))
     preflight(context)
-    return with_chosen_settings(context)
+    return settled_if_complete(context)
 
 
 def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Context:
@@ -147,7 +147,7 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
     context = _context_of(composed, Display("error"), is_dry_run=True)
-    context = with_chosen_settings(as_same_run(without_idle_settings(context, composed.inherited)))
+    context = settled_if_complete(as_same_run(without_idle_settings(context, composed.inherited)))
     refresh_keys(context.data)
     key, folder = train_task(context).key, folder_for(context)
     record = Run(folder).record

@@ -20,7 +20,8 @@ from ftpipe.training.objective_metrics import LOSS, ByRow, has_stalled, is_evalu
 _STILL_IMPROVING = 0.02
 # A score with too little room left to be worth more training.
 _NEARLY_ALL_RIGHT = 0.98
-_FEW_STEPS, _ENOUGH_HELD_OUT = 5, 30
+_FEW_STEPS, _ENOUGH_HELD_OUT, _MANY_HELD_OUT = 5, 30, 100
+_MORE_ROWS = 3
 _RATE_FACTOR = 3
 # The settings that `ftpipe continue` needs and may not take from a run's folder.
 _TYPED_AGAIN = ("objective.rewards", "eval.score", "model.trust_remote_code", "data.fetch_images")
@@ -29,7 +30,7 @@ _TYPED_AGAIN = ("objective.rewards", "eval.score", "model.trust_remote_code", "d
 class Finding(NamedTuple):
     outcome: Outcome
     reason: str
-    # Whether no result at all could have been clear on so few rows.
+    # Whether the rows are too few to show a gain of the size that was seen, or any gain.
     lacks_rows: bool = False
 
 
@@ -47,8 +48,9 @@ def verdict_of(
     An earlier run in a chain of recipes has no command of its own: the one in its record trains the chain's last run.
     """
     training, primary = record["training"], config.objective.build().metrics.primary.name
-    # The best of several evaluations looks better on these rows than it is, so it must pass a stricter test.
-    tries = max(sum(map(is_evaluated, history)), 1) if config.train.is_steered_by_evaluation else 1
+    # An earlier step that was picked on these rows looks better on them than it is, so it must pass a stricter test.
+    is_picked = training["exported_step"] < training["planned_steps"] and config.train.is_steered_by_evaluation
+    tries = max(sum(map(is_evaluated, history)), 1) if is_picked else 1
     finding, curve = compare(rows, primary, tries), curve_of(history, primary)
     if _is_nearly_all_right(record) and curve.trend == "improving":
         curve = curve._replace(trend="flat")
@@ -93,6 +95,9 @@ def compare(rows: RowFigures, primary: str, tries: int = 1) -> Finding:
         return Finding("better", f"the held-out {primary} clearly {rose}")
     if (measured := sum(each is not None for each in after[name])) < fewest_rows(tries):
         return Finding("no clear gain", f"with {count(measured, 'held-out row')}, any change may be chance", True)
+    if "score" in after and _would_be_better_on_more_rows(before, after):
+        reason = f"the score rose, but on {count(measured, 'held-out row')} that may be chance"
+        return Finding("no clear gain", reason, True)
     if gains:
         return Finding("no clear gain", f"the held-out {primary} {rose}, but the score did not clearly rise")
     return Finding("no clear gain", f"the held-out {name} changed too little to tell from chance")
@@ -108,6 +113,15 @@ def _compare_scores(before: ByRow, after: ByRow, tries: int) -> Finding | None:
         share = figure(mean_of(baseline) or 0, is_share=True)
         return Finding("no clear gain", f"it does not clearly beat always giving the most common label ({share})")
     return Finding("better", "the held-out score clearly rose")
+
+
+def _would_be_better_on_more_rows(before: ByRow, after: ByRow) -> bool:
+    """Return whether the same scores on several times the rows would be a clear gain, where the rows are few."""
+    if len(after["score"]) >= _MANY_HELD_OUT:
+        return False
+    repeated = [{name: values * _MORE_ROWS for name, values in each.items()} for each in (before, after)]
+    finding = _compare_scores(repeated[0], repeated[1], tries=1)
+    return finding is not None and finding.outcome == "better"
 
 
 def curve_of(history: Sequence[Line], primary: str) -> Curve:
@@ -200,9 +214,10 @@ def _advice(finding: Finding, curve: Curve, commands: NextCommands) -> tuple[str
     if finding.outcome == "better" or _is_nearly_all_right(record):
         return "try it", commands.chat()
     if finding.outcome == "unknown" or finding.lacks_rows:
-        has_spare_rows = (record["data"]["available"] or 0) >= 3 * _ENOUGH_HELD_OUT
+        wanted = max(_ENOUGH_HELD_OUT, _MORE_ROWS * record["split"]["held_out"])
+        has_spare_rows = (record["data"]["available"] or 0) >= 3 * wanted
         if may_restart and has_spare_rows and not record["eval_data_fingerprint"]:
-            return "measure it on more held-out rows", commands.changed({"data.eval_rows": _ENOUGH_HELD_OUT})
+            return "measure it on more held-out rows", commands.changed({"data.eval_rows": wanted})
     elif curve.trend == "overfitted" and may_restart:
         return "look for faults in the data, before you add more rows", commands.changed({}, ["inspect"])
     elif curve.trend == "unstable" and may_change_rate:

@@ -1,7 +1,8 @@
 """Fills in the training settings that the user left to the rules in `training/default_rules.py`.
 
-Most rules need the number of usable rows, which is known only after tokenizing: a filter drops rows, and a document
-becomes several. Until then training's cache key is provisional, unless the command repeats a stored run.
+The rules need the answers' tokens and the number of usable rows, which is known only after tokenizing: a filter drops
+rows, and a document becomes several. Until then training's cache key is provisional, unless the command repeats a
+stored run.
 """
 
 from collections.abc import Mapping
@@ -13,15 +14,33 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import ChosenSetting
 from ftpipe.stages.run_identity import warn_of_kept_defaults
-from ftpipe.training.default_rules import Choice, Choices, RunFacts, choose, needs_rows
+from ftpipe.stages.tokenize import Tokenized
+from ftpipe.training.default_rules import (
+    SAMPLED_ROWS,
+    Choice,
+    Choices,
+    RunFacts,
+    choose,
+    kind_of_answers,
+    open_settings,
+)
 from ftpipe.training.settings import STEERING
 
 
-def with_chosen_settings(context: Context, rows: int = 0, held_out_rows: int = 0) -> Context:
-    """Return the context with a value for each open setting, or unchanged if the rules need `rows` and get none."""
-    if context.unresolved_train is None or (needs_rows(context.unresolved_train) and not rows):
+def settled_if_complete(context: Context) -> Context:
+    """Return the context with its training settings marked as final, if the user has left none to the rules."""
+    if context.unresolved_train is None or open_settings(context.unresolved_train):
+        return context
+    return _with_choices(context, {})
+
+
+def with_chosen_settings(context: Context, tokenized: Tokenized, rows: int, held_out_rows: int) -> Context:
+    """Return the context with a value for each open setting. `tokenized` may be a sample of the `rows`."""
+    if context.unresolved_train is None:
         return context
     config, method = context.config, context.config.method.build()
+    sample = (tokenized.train.row(at) for at in range(min(len(tokenized.train), SAMPLED_ROWS)))
+    answers = [each.ids[each.loss_mask].tolist() for row in sample for each in row]
     facts = RunFacts(
         objective=config.objective.build().default_rules,
         hidden_size=ModelShape.of(context.model.config).hidden,
@@ -29,15 +48,17 @@ def with_chosen_settings(context: Context, rows: int = 0, held_out_rows: int = 0
         trains_whole_layers=method.trains_whole_layers,
         rows=rows,
         held_out_rows=held_out_rows,
+        answers=kind_of_answers(answers, is_chat=tokenized.prompt_format.is_chat),
     )
     # A stored run's values are in the config already, so its open settings are those of the command.
     choices = choose(context.unresolved_train if context.same_run else config.train, context.given, facts)
     if "lr" in choices and (origin := Continuation.of(config)):
         choices["lr"] = Choice(origin.run.value("train.lr"), "as in the run that it continues")
-    if context.same_run:
-        choices = _as_begun(context, choices)
+    return _with_choices(context, _as_begun(context, choices) if context.same_run else choices)
 
-    train = with_values(config.train, {name: choice.value for name, choice in choices.items()})
+
+def _with_choices(context: Context, choices: Choices) -> Context:
+    train = with_values(context.config.train, {name: choice.value for name, choice in choices.items()})
     train.check_rates()
     chosen = {f"train.{name}": ChosenSetting(value=value, reason=reason) for name, (value, reason) in choices.items()}
     context = context.with_train_settings(train, chosen)

@@ -91,7 +91,7 @@ class RunState:
         held_out = len(self.tokenized.evaluation or ())
         if held_out and self.tokenized.sampled_rows:
             held_out = self.bounded.entry.result["eval_rows"]
-        self.context = with_chosen_settings(self.context, self.usable_rows, held_out)
+        self.context = with_chosen_settings(self.context, self.tokenized, self.usable_rows, held_out)
 
     def finish(self, stage: str, entry: Entry, summary: str) -> None:
         """Store a finished stage's cache entry, and print the stage's summary line."""

@@ -4,8 +4,9 @@ They read neither the device nor the engine, so a recipe means the same everywhe
 """
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any, NamedTuple
 
 from ftpipe.pipeline.progress import count
@@ -13,13 +14,14 @@ from ftpipe.pipeline.setting_declarations import with_values
 from ftpipe.training.settings import TrainSettings
 
 # The base rate is that of supervised training with the default adapter. It falls with a power of the hidden size.
-BASE_RATE, BASE_HIDDEN_SIZE, HIDDEN_SIZE_POWER = 1e-3, 576, 0.535
-MAX_BASE_RATE = 1.5e-3
+BASE_RATE, BASE_HIDDEN_SIZE = 1e-3, 576
+# Published sweeps find that LoRA often diverges from 3e-3 on.
+MAX_BASE_RATE = 2.5e-3
 # Assumed for a model whose config names no hidden size.
 FALLBACK_HIDDEN_SIZE = 4096
 # Outside this range of steps, the rate follows a power of the length, within these factors.
 SHORT_RUN, LONG_RUN, STEPS_POWER = 100, 2000, 0.25
-MAX_SHORT_RUN_FACTOR, MIN_LONG_RUN_FACTOR = 1.5, 0.5
+MAX_SHORT_RUN_FACTOR, MIN_LONG_RUN_FACTOR = 1.3, 0.5
 # With LoRA's scale of alpha / rank, the best rate hardly depends on the rank. It falls as alpha grows.
 BASE_ALPHA, ALPHA_POWER = 32, 0.5
 # Layers that train in full beside an adapter share its rate, and tolerate less.
@@ -34,16 +36,31 @@ EVALUATION_TIME_SHARE, EVALUATION_ROW_COST = 0.1, 1 / 3
 MIN_EVAL_SUBSET, MAX_EVAL_SUBSET = 32, 256
 # Training stops after an epoch without improvement, counted in evaluations and kept within these limits.
 MIN_PATIENCE, MAX_PATIENCE = 2, 4
-BEST_TOLERANCE = 0.1
+BEST_TOLERANCE = 0.03
+
+# The kind of the answers is judged on so many rows, and on the first tokens of each answer.
+SAMPLED_ROWS, SAMPLED_TOKENS = 64, 64
+SHORT_ANSWER_TOKENS = 16
+# The share of the answers' token trigrams that an earlier answer has too. It is under 0.05 in prose, and over 0.25 in
+# worked solutions, JSON and tool calls.
+PATTERNED_SHARE = 0.18
+
+
+class AnswerKind(Enum):
+    SHORT = "short answers"
+    PATTERNED = "answers in a fixed form"
+    FREE_TEXT = "free text"
 
 
 @dataclass(frozen=True)
-class ObjectiveRules:
-    """The numbers in which the rules differ between objectives."""
+class Rules:
+    """The numbers in which the rules differ between objectives, and between kinds of answers."""
 
-    # Shares of the base rate: with an adapter, and when the model's own weights train.
+    # Factors of the base rate: with an adapter, and when the model's own weights train.
     adapter_rate: float
     full_rate: float
+    # The power of the hidden size with which the rate falls.
+    size_power: float
     # The usual number of epochs. Larger data gets fewer, down to one, so that about `target_rows` rows are read.
     epochs: int
     target_rows: int
@@ -56,51 +73,60 @@ class ObjectiveRules:
     cautious_max_epochs: int
 
 
-SUPERVISED = ObjectiveRules(
+# An objective has one set of numbers, or one for each kind of answers.
+ObjectiveRules = Rules | dict[AnswerKind, Rules]
+
+_PATTERNED = Rules(
     adapter_rate=1.0,
     full_rate=0.1,
+    size_power=0.3,
     epochs=3,
-    target_rows=9000,
+    target_rows=30_000,
     min_steps=60,
     min_batch_size=4,
     max_epochs=10,
     cautious_epochs=2,
     cautious_max_epochs=5,
 )
-DISTILLATION = ObjectiveRules(
-    adapter_rate=0.5,
-    full_rate=0.05,
-    epochs=3,
-    target_rows=9000,
-    min_steps=60,
-    min_batch_size=4,
-    max_epochs=10,
-    cautious_epochs=2,
-    cautious_max_epochs=5,
-)
-PREFERENCE = ObjectiveRules(
+SUPERVISED = {
+    # A few tokens a row teach little in a step, and the model must come to answer unlike its base.
+    AnswerKind.SHORT: replace(_PATTERNED, adapter_rate=2.2, min_steps=30, cautious_epochs=3),
+    AnswerKind.PATTERNED: _PATTERNED,
+    # The base already writes such text, and overfits it from the second epoch on.
+    AnswerKind.FREE_TEXT: replace(
+        _PATTERNED, adapter_rate=0.45, full_rate=0.045, epochs=2, target_rows=10_000, min_steps=20, max_epochs=5
+    ),
+}
+DISTILLATION = replace(_PATTERNED, adapter_rate=0.5, full_rate=0.05, size_power=0.6, target_rows=10_000)
+PREFERENCE = Rules(
     adapter_rate=0.1,
     full_rate=0.005,
+    size_power=0.8,
     epochs=2,
     target_rows=4000,
-    min_steps=40,
+    min_steps=30,
     min_batch_size=8,
     max_epochs=4,
     cautious_epochs=1,
     cautious_max_epochs=2,
 )
 # Each prompt is answered several times, and anew in each epoch.
-REINFORCEMENT = ObjectiveRules(
-    adapter_rate=0.2,
-    full_rate=0.005,
-    epochs=1,
-    target_rows=1000,
-    min_steps=30,
-    min_batch_size=8,
-    max_epochs=10,
-    cautious_epochs=1,
-    cautious_max_epochs=5,
-)
+REINFORCEMENT = replace(PREFERENCE, adapter_rate=0.12, epochs=1, target_rows=1000, max_epochs=10, cautious_max_epochs=5)
+
+
+def kind_of_answers(answers: Sequence[Sequence[int]], *, is_chat: bool) -> AnswerKind:
+    """Judge the kind of the answers by their token ids. It shows how much a model must change to write them."""
+    if is_chat and sum(map(len, answers)) <= SHORT_ANSWER_TOKENS * len(answers):
+        return AnswerKind.SHORT
+    seen: set[tuple[int, ...]] = set()
+    repeated = total = 0
+    for answer in answers:
+        tokens = answer[:SAMPLED_TOKENS]
+        trigrams = [tuple(tokens[at : at + 3]) for at in range(len(tokens) - 2)]
+        repeated += sum(each in seen for each in trigrams)
+        total += len(trigrams)
+        seen.update(trigrams)
+    return AnswerKind.PATTERNED if repeated > PATTERNED_SHARE * total else AnswerKind.FREE_TEXT
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,9 +139,18 @@ class RunFacts:
     # The adapter's scale times its rank, which is alpha for plain LoRA. None if the model's own weights train.
     adapter_alpha: float | None
     trains_whole_layers: bool = False
-    # The usable training rows, and the held-out rows. They are read only if `needs_rows`.
-    rows: int = 0
-    held_out_rows: int = 0
+    # The usable training rows, and the held-out rows.
+    rows: int
+    held_out_rows: int
+    answers: AnswerKind
+
+    @property
+    def rules(self) -> Rules:
+        return self.objective[self.answers] if isinstance(self.objective, dict) else self.objective
+
+    def reason(self, *parts: str) -> str:
+        """Join the parts of a reason, after the kind of the answers if that picked the rules."""
+        return ", ".join([self.answers.value, *parts] if isinstance(self.objective, dict) else parts)
 
 
 class Choice(NamedTuple):
@@ -140,12 +175,6 @@ def open_settings(train: TrainSettings, given: Collection[str] = ()) -> set[str]
         names |= {"eval_every", "eval_subset"}
     unset = {name for name in names if getattr(train, name) is None}
     return unset if train.has_length or "train.batch_size" in given else unset | {"batch_size"}
-
-
-def needs_rows(train: TrainSettings) -> bool:
-    """Return whether the rules must wait until the rows are counted."""
-    names = open_settings(train)
-    return bool(names - {"lr"} if train.max_steps else names)
 
 
 def choose(train: TrainSettings, given: Collection[str], facts: RunFacts) -> Choices:
@@ -177,34 +206,35 @@ def choose(train: TrainSettings, given: Collection[str], facts: RunFacts) -> Cho
 
 
 def learning_rate_for(facts: RunFacts, steps: int) -> Choice:
-    hidden_size = facts.hidden_size or FALLBACK_HIDDEN_SIZE
-    rate = BASE_RATE * (BASE_HIDDEN_SIZE / hidden_size) ** HIDDEN_SIZE_POWER
+    rules, hidden_size, rate = facts.rules, facts.hidden_size or FALLBACK_HIDDEN_SIZE, BASE_RATE
     if steps < SHORT_RUN:
         rate *= min((SHORT_RUN / steps) ** STEPS_POWER, MAX_SHORT_RUN_FACTOR)
     elif steps > LONG_RUN:
         rate *= max((LONG_RUN / steps) ** STEPS_POWER, MIN_LONG_RUN_FACTOR)
     if facts.adapter_alpha is None:
-        share, trained = facts.objective.full_rate, "the model's own weights"
+        share, trained = rules.full_rate, "the model's own weights"
     else:
         rate *= (BASE_ALPHA / facts.adapter_alpha) ** ALPHA_POWER
-        share, trained = facts.objective.adapter_rate, "an adapter"
+        share, trained = rules.adapter_rate, "an adapter"
         if facts.adapter_alpha != BASE_ALPHA:
             trained += " of this scale"
         if facts.trains_whole_layers:
             share, trained = share * WHOLE_LAYERS_FACTOR, f"{trained} and whole layers"
     size = f"hidden size {hidden_size:,}" if facts.hidden_size else "an unknown hidden size"
+    size_factor = min((BASE_HIDDEN_SIZE / hidden_size) ** rules.size_power, 1)
     # Two digits can be typed, and do not depend on how a machine rounds a power.
-    return Choice(float(f"{min(rate, MAX_BASE_RATE) * share:.2g}"), f"{trained}, {size}, {count(steps, 'step')}")
+    rounded = float(f"{min(rate * share, MAX_BASE_RATE) * size_factor:.2g}")
+    return Choice(rounded, facts.reason(trained, size, count(steps, "step")))
 
 
 def _length(batch_size: int, facts: RunFacts, *, may_shrink: bool) -> Choices:
     """Choose the number of epochs and, for small data, a smaller batch size."""
-    rules, rows, choices = facts.objective, facts.rows, Choices()
+    rules, rows, choices = facts.rules, facts.rows, Choices()
     usual, most = rules.epochs, rules.max_epochs
     if not facts.held_out_rows:
         usual, most = rules.cautious_epochs, rules.cautious_max_epochs
     epochs = _within(round(rules.target_rows / rows), 1, usual)
-    reason = f"{'enough' if epochs < usual else 'usual'} for {count(rows, 'row')}"
+    reason = facts.reason(f"{'enough' if epochs < usual else 'usual'} for {count(rows, 'row')}")
     if may_shrink and epochs * rows < rules.min_steps * batch_size and rules.min_batch_size < batch_size:
         batch_size = rules.min_batch_size
         choices["batch_size"] = Choice(batch_size, f"more steps from {count(rows, 'row')}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any
 
 from ftpipe.training.objective_needs import Graded
@@ -15,6 +15,10 @@ ByRow = dict[str, list[float | None]]
 # Each reward is a metric too, under the user's name for it.
 REWARD_PREFIX = "rewards/"
 _FOLDS = 16
+# A later step that is worse than the best by no more than this many standard errors is in a near tie with it.
+_NOISE = 1.5
+# At this held-out loss on this many rows, every row is right and more steps cannot show a gain.
+_SOLVED_LOSS, _SOLVED_ROWS = 0.002, 100
 
 
 @dataclass(frozen=True)
@@ -152,15 +156,28 @@ def standing_of(figures: dict[str, Any], *, by_score: bool) -> tuple[float, floa
 def best_step(history: list[dict[str, Any]], *, by_score: bool = False, tolerance: float | None = None) -> int | None:
     """Return the evaluated step with the best held-out metrics, or None if no step was evaluated.
 
-    With a `tolerance`, it is the last step that gives back at most that share of the gain since the first evaluation.
+    With a `tolerance`, it is the last step in a near tie with the best: one that gives back at most that share of the
+    gain since the first evaluation, or that the rows cannot tell from the best.
     A further evaluation either becomes the best or changes nothing, so only one earlier checkpoint need be kept.
     """
     if not (standings := _standings(history, by_score)):
         return None
     if tolerance is None:
         return min(standings)[-1]
-    first, lowest = standings[0][0], min(standings)[0]
-    return max(step for cost, _, step in standings if cost <= lowest + tolerance * (first - lowest))
+    first, (lowest, _, best) = standings[0][0], min(standings)
+    # The folds are of the loss or reward, and say nothing about a score's noise.
+    folds: dict[int, Any] = {line["step"]: [] if by_score else line.get("eval_folds", []) for line in history}
+    return max(
+        step
+        for cost, _, step in standings
+        if cost - lowest <= max(tolerance * (first - lowest), _NOISE * _standard_error(folds[step], folds[best]))
+    )
+
+
+def _standard_error(folds: list[float | None], others: list[float | None]) -> float:
+    """Return the standard error of the difference between two evaluations of the same rows, or 0 if it is unknown."""
+    gaps = [own - other for own, other in zip(folds, others, strict=False) if own is not None and other is not None]
+    return stdev(gaps) / math.sqrt(len(gaps)) if len(folds) == len(others) and len(gaps) > 1 else 0.0
 
 
 def step_to_export(history: list[dict[str, Any]], train: TrainSettings, *, by_score: bool) -> int | None:
@@ -176,13 +193,20 @@ def has_stalled(history: list[dict[str, Any]], train: TrainSettings, *, by_score
         return False
     if train.best_tolerance and train.early_stopping_delta is None:
         best = best_step(history, by_score=by_score, tolerance=train.best_tolerance) or 0
-        return sum(step > best for _, _, step in standings) >= train.early_stopping
+        return sum(step > best for _, _, step in standings) >= train.early_stopping or _is_solved(history, train)
     lowest, waited = float("inf"), 0
     for cost, _, _ in standings:
         waited += 1
         if cost < lowest - (train.early_stopping_delta or 0):
             lowest, waited = cost, 0
     return waited >= train.early_stopping
+
+
+def _is_solved(history: list[dict[str, Any]], train: TrainSettings) -> bool:
+    """Say whether the latest evaluations, as many as early stopping waits for, left nothing to learn."""
+    patience = train.early_stopping or 1
+    losses = [line["eval_loss"] for line in history if "eval_loss" in line][-patience:]
+    return (train.eval_subset or 0) >= _SOLVED_ROWS and len(losses) == patience and max(losses) < _SOLVED_LOSS
 
 
 def _standings(history: list[dict[str, Any]], by_score: bool) -> list[tuple[float, float, int]]:

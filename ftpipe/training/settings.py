@@ -204,8 +204,8 @@ class TrainSettings:
     )
     best_tolerance: float | None = setting(
         None,
-        "A later step counts as the best if it gives back at most this share of the gain since the first evaluation. "
-        "Unset, it is chosen if the length and the stopping are.",
+        "A later step counts as the best if it gives back at most this share of the gain since the first evaluation, "
+        "or if the held-out rows cannot tell the two apart. Unset, it is chosen if the length and the stopping are.",
         "train",
         above=0,
         below=1,

@@ -28,7 +28,7 @@ from tests.support import ROOT
 
 pytestmark = pytest.mark.xdist_group("released")
 CHANGES = {
-    "min(rate, MAX_BASE_RATE) * share": "7e-4",
+    "min(rate * share, MAX_BASE_RATE) * size_factor": "7e-4",
     "rank: int = setting(16,": "rank: int = setting(8,",
     "\nrank: 16\n": "\nrank: 8\n",
     "alpha: float = setting(32.0,": "alpha: float = setting(8.0,",

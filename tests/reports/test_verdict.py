@@ -54,6 +54,16 @@ def test_a_falling_loss_is_no_gain_unless_the_score_beats_the_base_and_the_basel
     assert "most common label (6.7%)" in outcome(12, baseline=baseline).reason
 
 
+def test_a_large_rise_on_few_rows_asks_for_more_rows_and_a_slight_one_does_not():
+    def finding(before, after, rows):
+        return judged(
+            {"loss": [5] * rows, "score": right(before, rows)}, {"loss": [1] * rows, "score": right(after, rows)}
+        )
+
+    assert finding(6, 9, 10) == ("no clear gain", "the score rose, but on 10 held-out rows that may be chance", True)
+    assert not finding(0, 1, 30).lacks_rows and not finding(0, 3, 120).lacks_rows
+
+
 def test_harm_few_rows_and_slight_changes_are_named():
     assert judged({"loss": [1] * 10}, {"loss": [2] * 10}).outcome == "worse"
     assert judged({"reward": [1] * 10}, {"reward": [2] * 9 + [None]}, "reward").outcome == "better"

@@ -26,7 +26,8 @@ class Stop(Exception):
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
     """Rules of the tests' own, so that runs are quick and stay as they are when the real numbers are tuned."""
-    own = replace(default_rules.SUPERVISED, epochs=3, target_rows=100, min_steps=12, min_batch_size=4, max_epochs=6)
+    patterned = default_rules.SUPERVISED[default_rules.AnswerKind.PATTERNED]
+    own = replace(patterned, epochs=3, target_rows=100, min_steps=12, min_batch_size=4, max_epochs=6)
     monkeypatch.setattr(Sft, "default_rules", replace(own, cautious_epochs=1, cautious_max_epochs=2))
     for name, value in {"MIN_EVAL_SUBSET": 2, "EVALUATIONS_PER_EPOCH": 2, "MIN_PATIENCE": 2, "MAX_PATIENCE": 2}.items():
         monkeypatch.setattr(default_rules, name, value)
@@ -91,7 +92,7 @@ def test_a_plain_run_learns_as_planned_says_why_and_stays_the_same_run(command, 
 def test_it_stops_when_it_overfits_also_after_a_resume_and_continues_at_its_rate(command, capsys, monkeypatch):
     write_rows("held.jsonl", [{"question": "What is thing A?", "answer": "ZZZ QQQ XXX"}])
     monkeypatch.setattr(default_rules, "BASE_RATE", 1.0)
-    monkeypatch.setattr(default_rules, "MAX_BASE_RATE", 0.2)
+    monkeypatch.setattr(default_rules, "MAX_BASE_RATE", 0.02)
     monkeypatch.setattr(Sft, "default_rules", replace(Sft.default_rules, full_rate=0.1))
     command += ["method=full"]
     whole = Run.of(ftpipe.run([*command, "output=whole"]))
@@ -112,7 +113,7 @@ def test_it_stops_when_it_overfits_also_after_a_resume_and_continues_at_its_rate
     weights = "best_checkpoint/weights.safetensors"
     assert (resumed.path / weights).read_bytes() == (whole.path / weights).read_bytes()
 
-    monkeypatch.setattr(default_rules, "MAX_BASE_RATE", 0.1)
+    monkeypatch.setattr(default_rules, "MAX_BASE_RATE", 0.01)
     steps = totals["steps"] + 2
     assert main(["continue", "whole", f"train.max_steps={steps}", "output=more", "until=train"]) == 0
     more = json.loads(Path("more/run.json").read_text())["training"]
@@ -135,6 +136,16 @@ def test_the_length_follows_from_the_rows_that_are_trained_on(command, run):
     filtered = run("data.filter.keep=true", "until=tokenize")
     assert settings_of(filtered.path)["epochs"] == math.ceil(12 * 4 / 10)
     assert settings_of(run("data.check_fields=false", "until=tokenize").path)["epochs"] == 1
+
+
+def test_the_rate_follows_the_kind_of_the_answers_also_under_a_given_length(run, monkeypatch):
+    monkeypatch.setattr(Sft, "default_rules", default_rules.SUPERVISED)
+    chosen = []
+    for answer in ("yes", "The answer that you asked for is, as it always is in this place, quite simply yes."):
+        write_rows("rows.jsonl", [{"question": f"Is it {at}?", "answer": answer} for at in range(30)])
+        chosen.append(run("train.max_steps=3", "until=tokenize").record["chosen"]["train.lr"])
+    assert [each["reason"].split(",")[0] for each in chosen] == ["short answers", "answers in a fixed form"]
+    assert chosen[0]["value"] > chosen[1]["value"]
 
 
 def test_settings_that_need_others_work_with_the_chosen_ones_or_are_refused(run):

@@ -9,12 +9,17 @@ import pytest
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.objectives.settings import OBJECTIVES
 from ftpipe.training import default_rules as rules
-from ftpipe.training.default_rules import RunFacts, choose, learning_rate_for
+from ftpipe.training.default_rules import AnswerKind, RunFacts, choose, kind_of_answers, learning_rate_for
 from ftpipe.training.objective_metrics import best_step, has_stalled
 from ftpipe.training.settings import TrainSettings
 
 FACTS = RunFacts(
-    objective=rules.SUPERVISED, hidden_size=2048, adapter_alpha=rules.BASE_ALPHA, rows=500, held_out_rows=50
+    objective=rules.SUPERVISED,
+    hidden_size=2048,
+    adapter_alpha=rules.BASE_ALPHA,
+    rows=500,
+    held_out_rows=50,
+    answers=AnswerKind.PATTERNED,
 )
 
 
@@ -49,9 +54,27 @@ def test_the_rate_is_lower_wherever_an_update_moves_the_model_more():
     assert all(0 < rate(objective=each.default_rules) < of() for name, each in OBJECTIVES.items() if name != "sft")
 
 
-@pytest.mark.parametrize("name", OBJECTIVES)
-def test_any_data_gets_a_bounded_length_and_affordable_evaluations(name):
-    own, draw, earlier = OBJECTIVES[name].default_rules, random.Random(0), math.inf
+def test_answers_are_short_patterned_or_free_text_and_train_harder_in_that_order():
+    draw = random.Random(0)
+
+    def kind(make, is_chat=True):
+        return kind_of_answers([make() for _ in range(rules.SAMPLED_ROWS)], is_chat=is_chat)
+
+    def words(how_many):
+        return draw.choices(range(100, 5000), k=how_many)
+
+    assert kind(lambda: words(4)) == AnswerKind.SHORT and kind(lambda: words(4), is_chat=False) == AnswerKind.FREE_TEXT
+    assert kind(lambda: [*range(8), *words(6), *range(8, 16), *words(6)]) == AnswerKind.PATTERNED
+    # A repetition within one answer is no pattern of the data.
+    assert kind(lambda: words(200)) == kind(lambda: words(5) * 20) == AnswerKind.FREE_TEXT
+    short, patterned, free = (resolved(answers=each) for each in AnswerKind)
+    assert short.lr > patterned.lr > free.lr and patterned.epochs > free.epochs
+    assert len({resolved(objective=rules.PREFERENCE, answers=each) for each in AnswerKind}) == 1
+
+
+@pytest.mark.parametrize("own", [*rules.SUPERVISED.values(), rules.DISTILLATION, rules.PREFERENCE, rules.REINFORCEMENT])
+def test_any_data_gets_a_bounded_length_and_affordable_evaluations(own):
+    draw, earlier = random.Random(0), math.inf
     for rows in sorted(int(10 ** draw.uniform(0, 7)) for _ in range(300)):
         held_out = draw.choice([1, max(rows // 9, 1), 5000])
         train = resolved(objective=own, rows=rows, held_out_rows=held_out)
@@ -100,6 +123,21 @@ def test_a_later_step_wins_a_near_tie_and_training_stops_only_when_none_has_for_
     assert (best_step(noisy), best_step(noisy, tolerance=0.1), best_step(overfitted, tolerance=0.1)) == (2, 4, 3)
     assert has_stalled(overfitted, train) and not has_stalled(overfitted[:-1], train)
     assert not has_stalled(noisy, train) and has_stalled(noisy, replace(train, best_tolerance=None))
+
+
+def test_one_unlucky_row_does_not_cost_the_later_steps_but_a_rise_on_all_rows_does():
+    def best(*evaluations):
+        history = [{"eval_loss": sum(each) / 10, "eval_folds": each} for each in evaluations]
+        return best_step([{**line, "step": step} for step, line in enumerate(history, 1)], tolerance=0.03)
+
+    assert best([0.02] * 10, [0.01] * 9 + [2.0]) == 2
+    assert best([1.5] * 10, [1.55, 1.6] * 5) == 1
+
+
+def test_training_stops_when_many_held_out_rows_are_all_solved():
+    train, solved = TrainSettings(early_stopping=2, best_tolerance=0.1, eval_subset=100), history_of([1, 1e-3, 5e-4])
+    assert has_stalled(solved, train) and best_step(solved, tolerance=0.1) == 3
+    assert not has_stalled(solved[:-1], train) and not has_stalled(solved, replace(train, eval_subset=10))
 
 
 def test_the_best_step_never_goes_back_to_a_checkpoint_that_was_dropped():
