@@ -19,7 +19,7 @@ from ftpipe.training.objective_metrics import LOSS, ByRow, has_stalled, is_evalu
 # A run is still improving if its last third changed the held-out loss or reward by this share of its value.
 _STILL_IMPROVING = 0.02
 # A score with too little room left to be worth more training.
-_NEARLY_ALL_RIGHT = 0.98
+_NEARLY_ALL_RIGHT = 0.95
 _FEW_STEPS, _ENOUGH_HELD_OUT, _MANY_HELD_OUT = 5, 30, 100
 _MORE_ROWS = 3
 _RATE_FACTOR = 3
@@ -223,5 +223,11 @@ def _advice(finding: Finding, curve: Curve, commands: NextCommands) -> tuple[str
     elif curve.trend == "unstable" and may_change_rate:
         return "try a lower learning rate", commands.with_rate(1 / _RATE_FACTOR)
     elif not has_peaked and may_restart:
-        return "try a higher learning rate", commands.with_rate(_RATE_FACTOR)
+        # The rule's rate is near the highest that helps.
+        if "train.lr" not in record["chosen"]:
+            return "try a higher learning rate", commands.with_rate(_RATE_FACTOR)
+        if curve.trend is None:
+            return "train it for longer", commands.longer()
+        if "scoring" in record:
+            return "look for faults in the data, before you add more rows", commands.changed({}, ["inspect"])
     return "judge its answers yourself", commands.chat()

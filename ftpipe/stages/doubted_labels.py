@@ -139,7 +139,7 @@ class DoubtedLabels:
         folder.update(doubted_labels={"count": len(rows), "of": found["of"], "file": FILE, "rows": rows[:shown]})
         self.context.store.put(_latest_run(request), {"path": str(folder.path.absolute())})
         if rows:
-            self.context.reporter.info(f"  {FILE} lists the {count(len(rows), 'label')} that the model doubts most")
+            self.context.reporter.info(f"  {FILE} lists the {count(len(rows), 'row')} whose labels it doubts most")
 
     def _find(self, labels: list[str], checkpoint: Path, after: Evaluation) -> dict[str, Any]:
         """Return the doubted `rows`, and `of` how many. Return {} if the training tells nothing about them."""

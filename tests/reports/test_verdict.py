@@ -158,6 +158,13 @@ def test_the_suggested_command_works_when_pasted(pipeline, settings, outcome, en
     assert follow(record)["status"] == "done"
 
 
+def test_a_rate_that_the_rule_chose_is_not_raised(pipeline):
+    record = pipeline.run(
+        *QUICK, "until=train", "train.lr=null", "train.max_steps=5", "train.warmup_steps=100000"
+    ).record
+    assert record["verdict"]["outcome"] == "no clear gain" and record["verdict"]["command"].endswith("max_steps=20")
+
+
 @pytest.mark.slow_variants
 @pytest.mark.parametrize("name", ["dpo", "kto", "grpo", "distill", "on-policy"])
 def test_each_objective_is_judged_by_rows_that_average_to_its_figure(pipeline, name):
