@@ -77,12 +77,12 @@ class Rules:
 ObjectiveRules = Rules | dict[AnswerKind, Rules]
 
 _PATTERNED = Rules(
-    adapter_rate=1.0,
+    adapter_rate=1.2,
     full_rate=0.1,
     size_power=0.3,
     epochs=3,
     target_rows=30_000,
-    min_steps=60,
+    min_steps=30,
     min_batch_size=4,
     max_epochs=10,
     cautious_epochs=2,
@@ -90,7 +90,7 @@ _PATTERNED = Rules(
 )
 SUPERVISED = {
     # A few tokens a row teach little in a step, and the model must come to answer unlike its base.
-    AnswerKind.SHORT: replace(_PATTERNED, adapter_rate=2.2, min_steps=30, cautious_epochs=3),
+    AnswerKind.SHORT: replace(_PATTERNED, adapter_rate=2.2, cautious_epochs=3),
     AnswerKind.PATTERNED: _PATTERNED,
     # The base already writes such text, and overfits it from the second epoch on.
     AnswerKind.FREE_TEXT: replace(

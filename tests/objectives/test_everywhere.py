@@ -47,8 +47,8 @@ def test_mlx_learns_what_torch_learns(train, name, method):
     mlx, cpu = train(name, *settings, "device=mlx"), train(name, *settings)
     assert mlx.record["training"]["device"] == "mlx"
     for ours, theirs in zip(without_timing(mlx), without_timing(cpu), strict=True):
-        names = theirs.keys() - {"shown", "shared_tokens"}
-        assert {n: ours[n] for n in names} == pytest.approx({n: theirs[n] for n in names}, rel=3e-3, abs=2e-4)
+        for metric in theirs.keys() - {"shown", "shared_tokens"}:
+            assert ours[metric] == pytest.approx(theirs[metric], rel=3e-3, abs=2e-4), metric
 
 
 @pytest.mark.slow_variants

@@ -89,7 +89,7 @@ def test_single_turns_cut_answers_and_test_rows_are_noticed(recorder):
 def test_ids_and_repeats_stay_quiet_and_are_listed(pipeline, capsys):
     question = "Where are the oars?"
     rest = {"id": 1, "source_url": PROSE, "prompt": question, "rating": 5, "label": True, "topic": "boats"}
-    write_rows(pipeline.data, [{"messages": [user(question), assistant("A", tag="x")], **rest}] * 3)
+    write_rows(pipeline.data, [{"messages": [user(question), assistant(each, tag="x")], **rest} for each in "ABC"])
     for command in (["inspect"], ["until=tokenize"]):
         assert main([*command, *pipeline.overrides()]) == 0
         said = "".join(capsys.readouterr())

@@ -204,7 +204,9 @@ def test_pretokenized_rows(more, expected):
 def test_pretokenized_rows_train_as_the_conversations_that_they_were_made_from(pipeline, capsys):
     assert main(["inspect", "--json", *pipeline.overrides()]) == 0
     (pipeline.folder / "ids.jsonl").write_text(capsys.readouterr().out)
-    assert pipeline.run("data.path=ids.jsonl").losses == pipeline.run("until=train").losses
+    # Rows are held out by their content, which is written differently in the two files.
+    settings = "until=train", "data.hold_out_by=position"
+    assert pipeline.run("data.path=ids.jsonl", *settings).losses == pipeline.run(*settings).losses
     write_rows("ids.jsonl", [{"input_ids": [1, 100_000]}])
     assert main(pipeline.overrides("data.path=ids.jsonl")) == 2 and "another model" in capsys.readouterr().err
 

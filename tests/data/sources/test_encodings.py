@@ -53,7 +53,8 @@ def test_utf8_needs_no_warning_however_odd_its_text(text, recorder):
 
 
 def test_the_first_accent_may_come_late():
-    feed = bounded(f"data.path={saved(POLISH, 'cp1250', plain_rows=20_000)}", "train.shuffle=false").train
+    path = saved(POLISH, "cp1250", plain_rows=20_000)
+    feed = bounded(f"data.path={path}", "train.shuffle=false", "data.eval_rows=0").train
     assert POLISH[1].encode() in feed.read(feed.length - 1, feed.length)[0].payload
 
 
