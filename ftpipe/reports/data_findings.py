@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from ftpipe.data.row_checks import Finding, LabelledRows
-from ftpipe.pipeline.progress import count, shortened
+from ftpipe.pipeline.progress import Reporter, count, shortened
 from ftpipe.reports.console import printable
 
 _SHOWN_FINDINGS, _SHOWN_PLACES, _SHOWN_DOUBTS, _SHOWN_CHARACTERS = 5, 4, 10, 90
@@ -47,11 +47,16 @@ def checked_rows(check: Mapping[str, Any]) -> str:
     return f"all {count(total, 'row')}" if checked == total else f"{checked:,} of {count(total, 'row')}"
 
 
-def one_line(check: Mapping[str, Any]) -> str:
-    """Return the line in which a run says that there are findings, or "" if there are none."""
+def announce_findings(check: Mapping[str, Any], reporter: Reporter) -> None:
+    """Say in one line that there are findings, if there are any."""
     if not (titles := [each.title for each in sections(check)]):
-        return ""
-    return f"Checking {checked_rows(check)} found {'; '.join(titles)}. The report and `ftpipe inspect` list them."
+        return
+    line = f"Checking {checked_rows(check)} found {'; '.join(titles)}. The report and `ftpipe inspect` list them."
+    # Most real data has a few duplicates, and they are kept on one side of the split.
+    if len(titles) == 1 and check["duplicates"]["count"]:
+        reporter.info(f"  {line}")
+    else:
+        reporter.warn(line)
 
 
 def places(group: LabelledRows, most: int | None = None) -> str:

@@ -17,7 +17,7 @@ from ftpipe.distributed.rpc import ExitStatus, WorkerGroup
 from ftpipe.pipeline.cache_store import CacheState, Entry
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.progress import Reporter, duration
-from ftpipe.reports.data_findings import one_line
+from ftpipe.reports.data_findings import announce_findings
 from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
@@ -104,8 +104,7 @@ class RunState:
 def _prepare(state: RunState) -> None:
     state.prepared = prepare(state.context.data)
     state.finish("prepare", state.prepared.entry, state.prepared.summary)
-    if findings := one_line(state.prepared.data_check):
-        state.context.reporter.warn(findings)
+    announce_findings(state.prepared.data_check, state.context.reporter)
     check_prepared(state.context, state.prepared)
 
 

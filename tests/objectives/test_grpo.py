@@ -53,7 +53,8 @@ def test_it_raises_the_held_out_reward_and_the_best_step_and_a_sweep_go_by_that(
     assert after >= 3.5 > before + 1 and after == max(line.get("eval_reward", 0) for line in lines)
     assert best["eval_loss"] == {"before": None, "after": None}
     assert [line["step"] for line in lines if "shown" in line] == [1, 11, 21, 31]
-    assert main(["runs", "all"]) == 0 and re.search(r"held-out reward.*\n1 +[34]\.\d+ +0\.01", capsys.readouterr().out)
+    # Four held-out rows cannot rule out chance, so the trials are tied.
+    assert main(["runs", "all"]) == 0 and re.search(r"held-out reward.*\n1= +[34]\.\d+ +0\.01", capsys.readouterr().out)
     assert f"Held-out reward: {before:.4f} before" in (workspace / best["path"] / "adapter/README.md").read_text()
 
 

@@ -10,6 +10,8 @@ import yaml
 from omegaconf import OmegaConf
 
 import ftpipe
+from ftpipe.cli.main import main
+from ftpipe.data.row_order import held_out_rows
 from tests.released.interface import fields_of
 from tests.released.project import (
     ON_CPU,
@@ -38,6 +40,9 @@ each_run = pytest.mark.parametrize(
 RESULTS = "train_key", "training", "data", "tokens_fingerprint", "lineage"
 # These are measured again, on this CPU.
 HELD_OUT_RESULTS = "eval_loss", "eval_rewards", "eval_distillation"
+# The release held rows out by position, and trained these runs on twins of all or some of them.
+HELD_OUT_TWINS = dict.fromkeys(("sft", "grpo", "distill", "qlora", "osft", "chained", "sharded"), "all")
+HELD_OUT_TWINS["recipe_chain"] = "some"
 
 
 @pytest.fixture(scope="module")
@@ -109,15 +114,28 @@ def test_its_command_finds_the_same_run_in_the_cache(frozen):
     assert_curves(folder, frozen["curves"])
 
 
+def copy_of_held_out_rows(folder, workspace):
+    counts, path = record_of(folder)["data"], yaml.safe_load((folder / "config.yaml").read_text())["data"]["path"]
+    lines = Path(path).read_text().splitlines(keepends=True)
+    copy = workspace / "held-out.jsonl"
+    copy.write_text("".join(lines[at] for at in held_out_rows(len(lines), counts["evaluation"]["read"])))
+    return copy
+
+
 @pytest.mark.slow_variants
 @each_run
-def test_without_its_cache_it_evaluates_exports_and_continues(frozen, empty_cache, workspace):
+def test_without_its_cache_it_evaluates_exports_and_continues(frozen, name, empty_cache, workspace, capsys):
     folder = Path(frozen["path"])
     before = record_of(folder)
     rewards = [word for word in frozen["command"].split() if word.startswith("objective.rewards=")]
     metric = "reward" if rewards else "loss"
     if f"eval_{metric}" in frozen["curves"]:
-        result = json.loads(printed("eval", folder, *rewards, "--json", "--score", "none"))
+        command = ["eval", str(folder), *rewards, "--json", "--score", "none"]
+        if name in HELD_OUT_TWINS:
+            assert main(command) == (2 if HELD_OUT_TWINS[name] == "all" else 0)
+            assert "overlap the training rows, and are left out" in capsys.readouterr().err
+            command += [f"data.path={copy_of_held_out_rows(folder, workspace)}", "data.split=train"]
+        result = json.loads(printed(*command))
         recorded = before["eval_loss"]
         if rewards:
             recorded = {side: figures["reward"] for side, figures in before["eval_rewards"].items()}

@@ -151,7 +151,9 @@ def in_chromium(address, folder):
 def test_in_a_browser_the_page_asks_for_nothing_and_markup_in_data_stays_text(pipeline, served):
     address, asked = served
     markup = '"></pre></td></svg><img src="/image"><script>document.title="ran"</script>{{ 7 * 7 }}&amp;'
-    data = write_rows(pipeline.folder / "<b>.jsonl", [{"question": markup, "answer": markup}] * 6)
+    data = write_rows(
+        pipeline.folder / "<b>.jsonl", [{"question": f"{markup} {at}", "answer": markup} for at in range(6)]
+    )
     run = pipeline.run(f"data.path='{data}'", "output=out", "data.eval_rows=1", "train.show_answers=1")
     export = {"path": markup, "check": {"status": markup, "reason": markup}}
     add_to_record(run.path, error=markup, command=markup, exports={markup: export}, evaluations=[{"data": markup}])

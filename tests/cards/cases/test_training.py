@@ -101,6 +101,9 @@ def test_an_optimizer_from_bitsandbytes_trains_and_continues(runs, tmp_path, opt
     common += "train.adam_beta1=0.8", "train.adam_beta2=0.95", "train.adam_epsilon=1e-6"
     first = runs.on_card(*common, f"train.optimizer={optimizer}", "train.max_steps=2")
     run = runs.on_card(*common, f"train.optimizer={optimizer}", f"train.continue_from={first.path}")
+    # A continued run's "before" is the run that it continues.
+    assert run.record["eval_loss"]["before"] == pytest.approx(first.record["eval_loss"]["after"], rel=1e-2)
+    run.record["eval_loss"]["before"] = first.record["eval_loss"]["before"]
     assert_learns_the_same(run, runs.on_cpu(*common), 1e-2)
 
 

@@ -18,6 +18,7 @@ from ftpipe.backends.torch.images import ImageEncoder
 from ftpipe.cli.main import main
 from ftpipe.data import images as image_files
 from ftpipe.pipeline.errors import InputError
+from ftpipe.reports.verdict import NextCommands
 from scripts import draw_dials
 from tests.released.project import printed
 from tests.support import Run, chat_rows, write_rows
@@ -272,7 +273,7 @@ def test_exports_hold_what_the_vision_weights_learnt(pictured, models, family, s
 def test_using_a_run_on_images(pictured, models, capsys, monkeypatch):
     settings = [f"model.name={models('idefics3')}", "data.max_pixels=1024", "train.max_steps=2", "train.show_answers=2"]
     run = pictured.run(*settings, "eval.score=exact", "eval.max_new_tokens=4", "export.formats=[adapter,merged]")
-    assert "--image FILE" in capsys.readouterr().err
+    assert NextCommands(run.record, [], None, "run").chat()[-2:] == ["--image", "FILE"]
     assert run.record["data"]["longest"] < 60 and all(each["images"] for each in run.record["answers"])
     thumbnails = (run.path / "report.html").read_text().count('<img src="data:image/jpeg;base64,')
     assert thumbnails == 1 + len(run.record["answers"]) + len(run.record["scoring"]["mistakes"]) > 3
