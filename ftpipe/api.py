@@ -1,5 +1,6 @@
 """The public Python functions. Each imports its command when it is called, so that importing ftpipe stays light."""
 
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike, fspath
@@ -87,6 +88,8 @@ class Model:
         self._overrides = as_overrides(overrides)
         # The first lasts as long as this object, and the second until `close`.
         self._opened, self._loaded = ExitStack(), ExitStack()
+        # Left to the garbage collector, this could run at exit, when the modules that it needs are gone.
+        weakref.finalize(self, self._loaded.close)
         self._model = self._opened.enter_context(open_model(name, self._overrides, _MODEL_READS, is_scoped=False))
         self._predictor: Predictor | None = None
 

@@ -280,7 +280,7 @@ def _tally(inspection: Inspection, survey: Survey) -> Iterator[str]:
     yield line("dropped", sum(counts["dropped"].values()))
     for reason, number in counts["dropped"].items():
         yield line(f"  {DROPS[reason]}", number, reason)
-    yield line("duplicates", counts["duplicates"], "duplicates")
+    yield line("exact duplicates", counts["duplicates"], "duplicates")
     if inspection.bounded.held_out:
         yield line("held out", inspection.bounded.held_out)
     if inspection.bounded.evaluation:

@@ -52,6 +52,8 @@ def verdict_of(
     is_picked = training["exported_step"] < training["planned_steps"] and config.train.is_steered_by_evaluation
     tries = max(sum(map(is_evaluated, history)), 1) if is_picked else 1
     finding, curve = compare(rows, primary, tries), curve_of(history, primary)
+    if finding.outcome == "unknown" and _lost_its_evaluation_data(record):
+        finding = finding._replace(reason="it was trained on every evaluation row")
     if _is_nearly_all_right(record) and curve.trend == "improving":
         curve = curve._replace(trend="flat")
     start = "the run that it continues" if config.train.continue_from else "the base"
@@ -153,6 +155,11 @@ def _is_nearly_all_right(record: RunRecord) -> bool:
     return bool(is_share) and (record["eval_score"]["after"] or 0) >= _NEARLY_ALL_RIGHT
 
 
+def _lost_its_evaluation_data(record: RunRecord) -> bool:
+    """Return whether the run was given separate evaluation data, all of which overlaps the training rows."""
+    return bool(record["eval_data_fingerprint"] and record["split"]["overlap"] and not record["data"]["evaluation"])
+
+
 class NextCommands:
     """Builds the commands that can follow a run, as lists of words, from the command that made it."""
 
@@ -164,6 +171,9 @@ class NextCommands:
     def chat(self) -> list[str]:
         images = ["--image", "FILE"] if self.record.get("rows_with_images") else []
         return ["ftpipe", "chat", self._folder, "--compare", *images]
+
+    def inspect(self) -> list[str]:
+        return ["ftpipe", "inspect", self._folder]
 
     def changed(self, settings: dict[str, Any], subcommand: Sequence[str] = ()) -> list[str]:
         """Return the run's command with other values for some settings, and without its output folder."""
@@ -205,6 +215,8 @@ def _advice(finding: Finding, curve: Curve, commands: NextCommands) -> tuple[str
     may_restart = not (commands.is_continue or config.train.continue_from)
     may_change_rate = bool(config.train.continue_from) or may_restart
     has_peaked = curve.trend in ("overfitted", "unstable")
+    if may_restart and _lost_its_evaluation_data(record):
+        return "hold some rows out instead", commands.changed({"data.eval_path": "null", "data.eval_split": "null"})
     if has_peaked and may_restart and not config.train.is_steered_by_evaluation and config.train.eval_every:
         return "export the best step instead", commands.changed({"train.result": "best"})
     if finding.outcome == "worse" and may_change_rate:
@@ -213,9 +225,11 @@ def _advice(finding: Finding, curve: Curve, commands: NextCommands) -> tuple[str
         return "train it for longer", commands.longer()
     if finding.outcome == "better" or _is_nearly_all_right(record):
         return "try it", commands.chat()
+    if finding.lacks_rows and any(each["is_held_out"] for each in record.get("doubted_labels", {}).get("rows", [])):
+        return "check the labels that it doubts, among them held-out ones", commands.inspect()
     if finding.outcome == "unknown" or finding.lacks_rows:
         wanted = max(_ENOUGH_HELD_OUT, _MORE_ROWS * record["split"]["held_out"])
-        has_spare_rows = (record["data"]["available"] or 0) >= 3 * wanted
+        has_spare_rows = (record["data"]["available"] or 0) + record["split"]["held_out"] >= 3 * wanted
         if may_restart and has_spare_rows and not record["eval_data_fingerprint"]:
             return "measure it on more held-out rows", commands.changed({"data.eval_rows": wanted})
     elif curve.trend == "overfitted" and may_restart:

@@ -96,7 +96,7 @@ def record_task(
         if prepared.shapes[0].is_assumed:
             record["assumed_columns"] = prepared.shapes[0].columns
     if known.are_classes and not context.config.eval.is_on:
-        context.reporter.info(f"  the answers are {len(labels):,} labels, to which ftpipe predict is held")
+        context.reporter.info(f"  the answers are {len(labels):,} labels, and ftpipe predict will choose among them")
 
 
 def record_tokenizer(folder: RunWriter, prompt_format: PromptFormat) -> None:

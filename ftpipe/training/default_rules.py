@@ -265,7 +265,7 @@ def _patience(eval_every: float | str, steps_per_epoch: float) -> Choice:
     else:
         per_epoch = 1 / eval_every if isinstance(eval_every, float) else 1
     patience = _within(round(per_epoch), MIN_PATIENCE, MAX_PATIENCE)
-    return Choice(patience, f"it stops after {count(patience, 'evaluation')} without gain")
+    return Choice(patience, f"it stops when {count(patience, 'evaluation')} in a row are clearly worse")
 
 
 def _within(number: int, least: int, most: int) -> int:

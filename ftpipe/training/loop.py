@@ -294,7 +294,8 @@ def summarize(totals: dict[str, Any], settings: TrainSettings, reporter: Reporte
     if steps < totals["planned_steps"]:
         summary += f"; stopped early, of {totals['planned_steps']:,}"
     if settings.result == "best":
-        summary += f"; step {totals['exported_step']:,} was the best"
+        judged = "is exported, as none was clearly better" if settings.best_tolerance else "was the best"
+        summary += f"; step {totals['exported_step']:,} {judged}"
     if skipped := totals.get("skipped_steps"):
         summary += f"; {count(skipped, 'step')} skipped for fp16 overflow"
         if skipped > _HEAVY_SKIPPING * steps:

@@ -61,7 +61,7 @@ def test_the_report_shows_samples_lengths_and_counts(shown):
         r"dropped +2",
         r"no answer to learn from +1  \(row 12\)",
         r"too long for data.max_length +1  \(row 13\)",
-        r"duplicates +1  \(row 11\)",
+        r"exact duplicates +1  \(row 11\)",
         r"shared with evaluation +1  \(row 5\)",
     ):
         assert re.search(line + "\n", text), line

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -159,3 +161,16 @@ def test_it_says_when_a_limit_frees_a_run_from_its_labels(tickets, capsys):
         capsys.readouterr()
         model.predict(["Item 1 is by the river"], **options)
         assert ("may invent labels" in capsys.readouterr().err) == is_told
+
+
+@pytest.mark.slow
+def test_a_model_that_is_never_closed_lets_python_exit_quietly(workspace, model_folder):
+    # The function ties the model to the script's globals, so that it lives until the modules are torn down.
+    script = f"""
+import ftpipe
+model = ftpipe.load({str(model_folder)!r}, ["device=cpu"])
+def ask(): return model.predict(["Hi"], max_new_tokens=1)
+ask()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
