@@ -159,7 +159,7 @@ def test_the_suggested_command_works_when_pasted(pipeline, settings, outcome, en
 
 
 def test_evaluation_data_that_was_all_trained_on_is_replaced_by_held_out_rows(pipeline):
-    record = pipeline.run(f"data.eval_path={pipeline.data}", "train.max_steps=5", "until=train").record
+    record = pipeline.run(f"data.eval_path={pipeline.data}", "train.max_steps=10", "until=train").record
     assert record["verdict"]["outcome"] == "unknown" and "every evaluation row" in record["verdict"]["text"]
     assert follow(record)["split"]["held_out"] > 0
 
