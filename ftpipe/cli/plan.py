@@ -143,6 +143,7 @@ def _plan_run(
         "rows": len(rows),
         "available_rows": bounded.train.length,
         "eval_rows": bounded.entry.result["eval_rows"],
+        "overlap": tokenized.overlap,
         "steps": batches.steps,
         "may_stop_early": config.train.early_stopping is not None,
         "chosen": context.chosen,
@@ -203,7 +204,8 @@ def _lines(plan: dict[str, Any]) -> Iterator[str]:
     absent = "" if plan["device_is_here"] else " (not on this machine)"
     yield f"device    {plan['device']}{absent}, {plan['precision']}{ranks}"
     of_all = f" of {plan['available_rows']:,}" if (plan["available_rows"] or 0) > plan["rows"] else ""
-    yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation"
+    overlap = f", of which at least {plan['overlap']:,} overlap training" if plan["overlap"] else ""
+    yield f"rows      {about}{plan['rows']:,}{of_all} for training, {plan['eval_rows']:,} for evaluation{overlap}"
     if plan["images"]:
         yield f"images    {about}{plan['images']:,}"
     sampled = f"; judging by the first {count(plan['sampled_rows'], 'row')}" if about else ""
