@@ -89,7 +89,9 @@ def compare(rows: RowFigures, primary: str, tries: int = 1) -> Finding:
     gains = is_clear_gain(after[primary], before[primary], lower_is_better=primary == LOSS.name, tries=tries)
     loses = is_clear_gain(before[primary], after[primary], lower_is_better=primary == LOSS.name)
     name = "score" if "score" in after else primary
-    if "score" in after and (finding := _compare_scores(before, after, tries)):
+    finding = _compare_scores(before, after, tries) if "score" in after else None
+    lacks_rows = "score" in after and _would_be_better_on_more_rows(before, after)
+    if finding and not (finding.outcome == "no clear gain" and lacks_rows):
         return finding
     if loses and ("score" not in after or (mean_of(after["score"]) or 0) <= (mean_of(before["score"]) or 0)):
         return Finding("worse", f"the held-out {primary} clearly {fell}")
@@ -97,7 +99,7 @@ def compare(rows: RowFigures, primary: str, tries: int = 1) -> Finding:
         return Finding("better", f"the held-out {primary} clearly {rose}")
     if (measured := sum(each is not None for each in after[name])) < fewest_rows(tries):
         return Finding("no clear gain", f"with {count(measured, 'held-out row')}, any change may be chance", True)
-    if "score" in after and _would_be_better_on_more_rows(before, after):
+    if lacks_rows:
         reason = f"the score rose, but on {count(measured, 'held-out row')} that may be chance"
         return Finding("no clear gain", reason, True)
     if gains:

@@ -61,6 +61,9 @@ def test_a_large_rise_on_few_rows_asks_for_more_rows_and_a_slight_one_does_not()
         )
 
     assert finding(6, 9, 10) == ("no clear gain", "the score rose, but on 10 held-out rows that may be chance", True)
+    # It clearly beats the base, but only five rows set it apart from the most common label.
+    before, after = {"loss": [5] * 10, "score": right(0, 10)}, {"loss": [1] * 10, "score": right(9, 10)}
+    assert judged(before, {**after, "baseline": right(4, 10)}) == finding(6, 9, 10)
     assert not finding(0, 1, 30).lacks_rows and not finding(0, 3, 120).lacks_rows
 
 
