@@ -13,6 +13,7 @@ from ftpipe.data.eval_questions import Question
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.pipeline.atomic_files import write_text
+from ftpipe.pipeline.cache_store import Task
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import figure
@@ -121,15 +122,25 @@ def _loss_metrics(model: LoadedModel, rows: EvalRows) -> tuple[Measured, bool]:
 
     if model.is_live:
         return measure(), True
-    if examples.objective.loss_form == LossForm.ROW_SUMS:
+    task, store = _loss_task(model, rows), model.spec.store
+    if examples.objective.loss_form == LossForm.ROW_SUMS and store.peek(task)[0] != "cached":
         # Only the log-probabilities are cached, since they do not depend on the objective's settings.
         log_probs, computed = model.sequence_log_probs(examples.rows)
         return metrics_from(examples, log_probs), computed > 0
+    entry = store.get_or_build(task, lambda _: measure()._asdict())
+    return Measured(**entry.result), entry.status != "cached"
+
+
+def store_loss(model: LoadedModel, rows: EvalRows, evaluation: Evaluation) -> None:
+    """Cache the loss that a checkpoint's weights had while in training, so that `evaluate` need not measure it."""
+    measured = Measured(evaluation.metrics, evaluation.by_row)
+    model.spec.store.get_or_build(_loss_task(model, rows), lambda _: measured._asdict(), says_why=False)
+
+
+def _loss_task(model: LoadedModel, rows: EvalRows) -> Task:
     # An objective may generate answers, which end at the stop tokens.
     inputs = {**rows.inputs, "stops": model.spec.prompt_format.stop_token_ids}
-    task = model.task("evaluate", {**rows.spec, "figures": Measured._fields}, inputs)
-    entry = model.spec.store.get_or_build(task, lambda _: measure()._asdict())
-    return Measured(**entry.result), entry.status != "cached"
+    return model.task("evaluate", {**rows.spec, "figures": Measured._fields}, inputs)
 
 
 def _answers(model: LoadedModel, scoring: Scoring) -> list[Answered]:

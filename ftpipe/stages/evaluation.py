@@ -1,6 +1,7 @@
 """Choosing how rows are scored, and evaluating a run's held-out rows before, during and after training."""
 
 import json
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,16 @@ from ftpipe.data.rows.records import RowError, RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import ShardRows
-from ftpipe.inference.evaluation import Evaluation, Scoring, describe_scores, evaluate, record_scores, weights_in_words
+from ftpipe.inference.evaluation import (
+    EvalRows,
+    Evaluation,
+    Scoring,
+    describe_scores,
+    evaluate,
+    record_scores,
+    store_loss,
+    weights_in_words,
+)
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.cache_store import Task, Work
@@ -33,6 +43,7 @@ from ftpipe.scorers.settings import NONE
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
+from ftpipe.training.checkpoints import read_state
 from ftpipe.training.evaluation import fair_limit, sample_prompts
 from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import sampling_limit
@@ -270,10 +281,13 @@ class HeldOut:
         self.rows = runtime.eval_rows(rows, tokenized.evaluation_key) if rows else None
         self.scorer_identity = scoring.identity if scoring else None
         self.scores_on_the_way = bool(scoring and not scoring.is_default)
+        # By step, the evaluations during training that read all the rows.
+        self._whole: dict[int, Evaluation] = {}
 
     def evaluate(self, model: LoadedModel, *, is_on_the_way: bool = False) -> Evaluation:
         """Measure the loss and the score. On the way to the result, scores are taken only if the user asked."""
         scoring = None if (is_on_the_way or model.is_live) and not self.scores_on_the_way else self._scoring
+        is_just_trained = self._keep_loss_from_training(model)
         try:
             evaluation = evaluate(model, self.rows, scoring)
         except FtpipeError as error:
@@ -282,17 +296,32 @@ class HeldOut:
             # If the fault is not in the answers, this raises it again.
             evaluation, self._scoring = evaluate(model, self.rows, None), None
             model.spec.reporter.warn(f"The held-out answers are not scored: {first_line(error)}")
-        if evaluation.scores and evaluation.is_new and not model.is_live:
+        if evaluation.scores and (evaluation.is_new or is_just_trained) and not model.is_live:
             model.spec.reporter.info(f"  held-out score {evaluation.score_as_text} {weights_in_words(model)}")
         return evaluation
 
-    def evaluate_during_training(self, model: LoadedModel) -> Evaluation:
+    def _keep_loss_from_training(self, model: LoadedModel) -> bool:
+        """Cache a checkpoint's loss if this command measured it during training, and return whether it did."""
+        if model.is_live or not (self.rows and self._whole and model.checkpoint):
+            return False
+        if known := self._whole.get(read_state(model.checkpoint).step):
+            store_loss(model, self.rows, known)
+        return bool(known)
+
+    def evaluate_during_training(self, model: LoadedModel, step: int) -> Evaluation:
         """Evaluate the weights in training, on the part of the held-out rows that train.eval_subset allows."""
         config, rows = self._runtime.context.config, self.rows
         if not (rows and (size := config.train.eval_subset)):
-            return self.evaluate(model)
+            evaluation = self.evaluate(model)
+        else:
+            evaluation = self._evaluate_subset(model, rows, size)
+        if rows and (config.train.eval_subset or math.inf) >= len(rows.examples):
+            self._whole[step] = replace(evaluation, answers=[], scores=[])
+        return evaluation
+
+    def _evaluate_subset(self, model: LoadedModel, rows: EvalRows, size: int) -> Evaluation:
         rows = replace(rows, examples=rows.examples.subset(_evenly_spaced(len(rows.examples), size)))
-        if scoring := self._scoring if config.eval.by_score else None:
+        if scoring := self._scoring if self._runtime.context.config.eval.by_score else None:
             questions = [scoring.questions[at] for at in _evenly_spaced(len(scoring.questions), size)]
             scoring = replace(scoring, questions=questions)
         return evaluate(model, rows, scoring)

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -176,14 +177,14 @@ class Trainer:
                 reporter=self.context.reporter,
                 on_step=on_step,
                 epoch_rows=self.tokenized.epoch_rows,
-                evaluate=self._evaluate_live if self.held_out.rows else None,
+                evaluate=partial(self._evaluate_live, state) if self.held_out.rows else None,
                 by_score=config.eval.by_score,
                 users_callback=self.monitor.users_callback,
                 policy_at=lambda step, check: self.runtime.policy(self.model.live(check), step),
             ).run(self.last_step)
 
-    def _evaluate_live(self, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
-        evaluation = self.held_out.evaluate_during_training(self.model.live(check))
+    def _evaluate_live(self, state: TrainingState, check: Callable[[], None]) -> tuple[dict[str, Any], str]:
+        evaluation = self.held_out.evaluate_during_training(self.model.live(check), state.step)
         return self.held_out.metrics(evaluation), evaluation.score_as_text
 
 

@@ -32,7 +32,8 @@ MIN_EVALUATIONS, MAX_EVALUATIONS = 3, 20
 # A long epoch is evaluated this often, unless that would exceed MAX_EVALUATIONS.
 STEPS_BETWEEN_EVALUATIONS = 100
 # The share of the training time that evaluations may take, and the cost of evaluating a row against training on it.
-EVALUATION_TIME_SHARE, EVALUATION_ROW_COST = 0.1, 1 / 3
+# With frozen base weights, the backward pass costs about as much as the forward pass.
+EVALUATION_TIME_SHARE, EVALUATION_ROW_COST = 0.1, 1 / 2
 MIN_EVAL_SUBSET, MAX_EVAL_SUBSET = 32, 256
 # Training stops after an epoch without improvement, counted in evaluations and kept within these limits.
 MIN_PATIENCE, MAX_PATIENCE = 2, 4

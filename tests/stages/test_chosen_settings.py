@@ -131,6 +131,27 @@ def test_evaluations_on_the_way_read_a_spread_of_the_rows_and_generate_nothing(r
     assert quick.record["eval_loss"]["after"] != pytest.approx(on_part.record["eval_loss"]["after"])
 
 
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_the_exported_steps_loss_is_measured_once(run, objective, capsys):
+    write_rows("pairs.jsonl", pair_rows(24))
+    data = ["data.path=pairs.jsonl", "data.eval_path=null", "data.eval_rows=4"] if objective == "dpo" else []
+    settings = f"objective={objective}", *data, "train.max_steps=2", "train.lr=1e-3", "train.result=best"
+    first = run(*settings, "train.eval_every=1")
+    said = capsys.readouterr().err
+    assert "after step 2" in said and "at step 2" not in said
+    for kind in ("evaluate", "score"):
+        shutil.rmtree(f".ftpipe/{kind}", ignore_errors=True)
+    afresh = run(*settings, "train.eval_every=1")
+    assert "at step 2" in capsys.readouterr().err
+    assert afresh.record["eval_loss"] == pytest.approx(first.record["eval_loss"], rel=1e-6)
+
+
+def test_the_plan_counts_evaluation_rows_that_overlap_training(command, capsys):
+    write_rows("held.jsonl", chat_rows(36)[19:])
+    assert main(["plan", *command]) == 0
+    assert "17 for evaluation, of which at least 5 overlap training" in capsys.readouterr().out
+
+
 def test_the_length_follows_from_the_rows_that_are_trained_on(command, run):
     write_rows("rows.jsonl", [{**row, "keep": at < 10} for at, row in enumerate(chat_rows(200))])
     filtered = run("data.filter.keep=true", "until=tokenize")
