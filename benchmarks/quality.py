@@ -19,7 +19,7 @@ from typing import Any
 from benchmarks.measuring import GSM8K, RESULTS, ROOT, run_worker, write_rows
 from benchmarks.quality_tasks import TASKS, Splits
 
-# The sweep comes first, since the others are judged with its tokenizer, whose template can write tool calls.
+# The sweep comes first, since all are judged with the tokenizer that it exports, whose template can write tool calls.
 _CONTENDERS = ("sweep", "base", "plain", "trl")
 Result = dict[str, Any]
 
@@ -74,7 +74,8 @@ class Contest:
             *("train.epochs=3", "train.batch_size=8", "train.eval_every=epoch", "train.result=best"),
             *(["eval.select_by=score"] if self.task.figure == "exact" else ["eval.score=none"]),
         )
-        shutil.copytree(scratch / "run" / "best" / "tokenizer", self.folder / "tokenizer", dirs_exist_ok=True)
+        exported, of_the_weights = scratch / "run" / "best" / "adapter", shutil.ignore_patterns("adapter_*")
+        shutil.copytree(exported, self.folder / "tokenizer", ignore=of_the_weights, dirs_exist_ok=True)
         if not self.result("base"):
             self.measure("base")
         return self._judge_run(scratch / "run" / "best", seconds)
