@@ -1,2 +1,0 @@
-base_model: org/model
-learning_rate: 0.0001
