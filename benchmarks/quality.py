@@ -118,7 +118,7 @@ class Contest:
             f"{each['figure']:{form}}" if (each := results[name]) else "" for name in ("base", "trl", "sweep", "plain")
         ]
         base, sweep, plain = results["base"], results["sweep"], results["plain"]
-        if not (base and sweep and plain):
+        if not (base and sweep and plain) or sweep["figure"] == base["figure"]:
             return f"| {' | '.join(cells)} | | |"
         gain = (plain["figure"] - base["figure"]) / (sweep["figure"] - base["figure"])
         return f"| {' | '.join(cells)} | {gain:.0%} | {plain['seconds'] / sweep['seconds']:.0%} |"
@@ -137,7 +137,7 @@ def main() -> None:
     contests = [Contest(name, options.data) for name in options.tasks]
     for contest in contests:
         for contender in _CONTENDERS:
-            is_asked = contender in options.contenders
+            is_asked = contender in options.contenders and (contender != "trl" or contest.task.fits_trl)
             is_needed = is_asked or (contender == "sweep" and bool(options.contenders))
             if (is_asked and options.again) or (is_needed and not contest.result(contender)):
                 contest.measure(contender)

@@ -30,6 +30,8 @@ class Task:
     rates: tuple[float, ...] = (3e-4, 1e-3, 3e-3)
     # What a user must say to define the task.
     settings: tuple[str, ...] = ()
+    # TRL's defaults train all weights, which takes 16 bytes for each.
+    fits_trl: bool = True
 
     @property
     def model(self) -> str:
@@ -140,5 +142,5 @@ TASKS = {
     "tool calls": Task(_tool_calls, "exact", derives_rules=False),
     "raw text": Task(_text, "loss", derives_rules=False),
     "5 intents, 360M": Task(_FIVE_INTENTS, "exact", derives_rules=False, size="360M"),
-    "5 intents, 1.7B": Task(_FIVE_INTENTS, "exact", derives_rules=False, size="1.7B"),
+    "5 intents, 1.7B": Task(_FIVE_INTENTS, "exact", derives_rules=False, size="1.7B", fits_trl=False),
 }
