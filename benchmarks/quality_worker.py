@@ -39,6 +39,8 @@ def train_with_trl(task: Task, rows: list[Row], tokenizer: Any, output: str) -> 
         config = trl.GRPOConfig(output, max_completion_length=SUM_TOKENS, **settings)
         trainer = trl.GRPOTrainer(args=config, train_dataset=data, reward_funcs=_right_number, **common)
     elif task.objective == "dpo":
+        # The default step of 8 pairs takes over 18 GB when they are padded and passed at once.
+        settings |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
         config = trl.DPOConfig(output, precompute_ref_log_probs=True, **settings)
         trainer = trl.DPOTrainer(args=config, train_dataset=data, **common)
     else:
