@@ -29,8 +29,8 @@ def train_with_trl(task: Task, rows: list[Row], tokenizer: Any, output: str) -> 
     from datasets import Dataset
 
     # TRL's default of bf16 is many times slower on a CPU that must emulate it.
-    settings = {"use_cpu": True, "bf16": torch.cpu._is_avx512_bf16_supported(), "gradient_checkpointing": False}
-    settings |= {"save_strategy": "no", "report_to": []}
+    settings: dict[str, Any] = {"use_cpu": True, "bf16": torch.cpu._is_avx512_bf16_supported()}
+    settings |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     common = {"model": AutoModelForCausalLM.from_pretrained(task.model, dtype="float32"), "processing_class": tokenizer}
     data = Dataset.from_list(rows, on_mixed_types="use_json")
     trainer: Any
