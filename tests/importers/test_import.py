@@ -107,6 +107,7 @@ def config_of(result, *typed):
     ],
     ids=["TRL", "LLaMA-Factory", "Axolotl"],
 )
+@pytest.mark.usefixtures("workspace")
 def test_a_silent_config_gets_the_trainers_defaults_and_leaves_nothing_to_ftpipes_rules(theirs, expected):
     train = config_of(imported(theirs), "data.path=rows.jsonl").train
     assert (train.lr, train.epochs, train.batch_size) == expected
