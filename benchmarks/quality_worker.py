@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.quality_tasks import SUM_TOKENS, TASKS, Row, Task
+from ftpipe.hardware.devices import Cpu
 from ftpipe.models.library_setup import without_hub_kernels
 
 _BETA, _BATCH = 0.1, 8
@@ -29,7 +30,7 @@ def train_with_trl(task: Task, rows: list[Row], tokenizer: Any, output: str) -> 
     from datasets import Dataset
 
     # TRL's default of bf16 is many times slower on a CPU that must emulate it.
-    settings: dict[str, Any] = {"use_cpu": True, "bf16": torch.cpu._is_avx512_bf16_supported()}
+    settings: dict[str, Any] = {"use_cpu": True, "bf16": Cpu().find().has_bf16}
     settings |= {"gradient_checkpointing": False, "save_strategy": "no", "report_to": []}
     common = {"model": AutoModelForCausalLM.from_pretrained(task.model, dtype="float32"), "processing_class": tokenizer}
     data = Dataset.from_list(rows, on_mixed_types="use_json")
