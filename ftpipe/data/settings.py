@@ -183,6 +183,13 @@ class DataSettings:
         needs=[VISION_MODEL, IMAGES],
         at_least=1,
     )
+    images_dir: str | None = setting(
+        None,
+        "The folder in which the rows' relative [image paths](images.md#rows) start. Unset: the data file's folder.",
+        CONTENT,
+        describes="data.path",
+        needs=[VISION_MODEL, IMAGES],
+    )
     fetch_images: bool = setting(
         False, "Download the images that rows name by URL.", RUNTIME, needs=[VISION_MODEL], in_recipes=False
     )
