@@ -13,8 +13,8 @@ rslora: false
 # Dropout on the adapter's input.
 dropout: 0.0
 
-# The layers to adapt, such as [q_proj,v_proj], [layers.8-15] or [-experts]. Unset: nearly all linear layers of the
-# blocks.
+# The layers to adapt, such as [q_proj,v_proj], [layers.8-15] or [-experts]. Unset: the linear layers of the blocks,
+# without routers.
 targets: null
 
 # Modules to train in full and store with the adapter, such as [embed_tokens,lm_head].
@@ -29,6 +29,9 @@ expert_rank: null
 
 # Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.
 legacy_experts: false
+
+# Leave a Gated DeltaNet's out_proj out of the default targets, as the stored runs of 0.1.0 do.
+legacy_targets: false
 
 # Also quantize the 4-bit weights' scales (double quantization).
 double_quant: true

@@ -38,6 +38,7 @@ class Lora(Method):
     modules_to_save: list[str] | None
     expert_rank: int | None
     legacy_experts: bool
+    legacy_targets: bool
     vision: str = "frozen"
 
     implementations: ClassVar = {
@@ -57,7 +58,7 @@ class Lora(Method):
     def adapted(self, linear: Sequence[str], experts: Experts, saved: Collection[str]) -> Targets:
         """Return the linear layers and MoE expert tensors that get an adapter, leaving out `modules_to_save`."""
         experts = Experts() if self.legacy_experts else experts
-        chosen = select(linear, self.targets, experts)
+        chosen = select(linear, self.targets, experts, is_legacy=self.legacy_targets)
         layers = [name for name in chosen.layers if name not in saved]
         stacks = [name for name in chosen.stacks if name.rpartition(".")[0] not in saved]
         if not chosen.layers and not chosen.stacks:

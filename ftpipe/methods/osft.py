@@ -14,6 +14,7 @@ from ftpipe.models.parameter_counts import ModelStats
 @dataclass(frozen=True)
 class Osft(Method):
     targets: list[str] | None
+    legacy_targets: bool
     unfreeze_rank_ratio: float
 
     implementations: ClassVar = {"torch": "ftpipe.backends.torch.methods.osft:TorchOsft"}
@@ -24,7 +25,8 @@ class Osft(Method):
 
     def split(self, linear: Sequence[str], experts: Experts) -> list[str]:
         """Return the linear layers to decompose by SVD. Stacked experts and custom routers train in full instead."""
-        return select(linear, self.targets, Experts(custom_routers=experts.custom_routers)).layers
+        routers = Experts(custom_routers=experts.custom_routers)
+        return select(linear, self.targets, routers, is_legacy=self.legacy_targets).layers
 
     def cached_bytes(self, model: ModelStats) -> int:
         shapes = [model.linear[name] for name in self.split(list(model.linear), model.experts)]

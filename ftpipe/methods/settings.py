@@ -54,8 +54,8 @@ class MethodSettings:
     )
     targets: list[str] | None = setting(
         None,
-        "The layers to adapt, such as `[q_proj,v_proj]`, `[layers.8-15]` or `[-experts]`. Unset: nearly all linear "
-        "layers of the blocks.",
+        "The layers to adapt, such as `[q_proj,v_proj]`, `[layers.8-15]` or `[-experts]`. Unset: the linear layers "
+        "of the blocks, without routers.",
         "train",
         needs=_needs("targets"),
         is_unordered=True,
@@ -89,6 +89,13 @@ class MethodSettings:
         "Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.",
         "train",
         needs=_needs("legacy_experts"),
+        neutral=True,
+    )
+    legacy_targets: bool = setting(
+        False,
+        "Leave a Gated DeltaNet's `out_proj` out of the default targets, as the stored runs of 0.1.0 do.",
+        "train",
+        needs=_needs("legacy_targets"),
         neutral=True,
     )
     double_quant: bool = setting(

@@ -23,7 +23,7 @@ class Targets:
     stacks: list[str]
 
 
-def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) -> Targets:
+def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts, *, is_legacy: bool) -> Targets:
     """Return the linear layers and MoE expert tensors that match the `method.targets` patterns in `wanted`."""
     # An MoE router matches only a pattern that names it exactly, never a wildcard or its parent module.
     # A block's layers have its number in their names.
@@ -35,8 +35,7 @@ def select(linear: Sequence[str], wanted: list[str] | None, experts: Experts) ->
     patterns = wanted or []
     taken = {name for each in patterns if not each.startswith("-") for name in _matches(each, names, experts)}
     if all(each.startswith("-") for each in patterns):
-        # Stored checkpoints with unset targets have no adapter on a DeltaNet's output, so adding it would break them.
-        taken = names.keys() - experts.routers - delta_net_outputs(layers)
+        taken = names.keys() - experts.routers - (delta_net_outputs(layers) if is_legacy else set())
     left_out = {name for each in patterns if each.startswith("-") for name in _matches(each[1:], names, experts)}
     chosen = _whole(_in_halves(taken, experts) - _in_halves(left_out, experts), names)
     if wanted and not chosen:

@@ -118,6 +118,10 @@ def adaptable_layers(model: Any) -> list[str]:
     return [tensors[name] for name, saved in loadable_names(model, tensors).items() if saved is not None]
 
 
+def may_have_delta_net(config: dict[str, Any]) -> bool:
+    return "linear_conv_kernel_dim" in config.get("text_config", config)
+
+
 def delta_net_outputs(layers: Iterable[str]) -> set[str]:
     """Return the `out_proj` names of the Gated DeltaNet blocks whose input projections are among `layers`."""
     return {

@@ -61,11 +61,6 @@ def print_banner(chosen: Mapping[str, ChosenSetting], loader: ModelLoader) -> No
             f"Text gives no gradient to {count(len(idle), 'adapted layer')}, such as {idle[0]}. "
             "They stay as they are in the base; method.targets can leave them out."
         )
-    if info.get("unpacks_4_bits_wrongly"):
-        reporter.warn(
-            "On this CPU, bitsandbytes unpacks this model's 4-bit layers with the wrong scales, since their width "
-            "is no multiple of 64. The adapter will not suit the model elsewhere. Use method=lora, or a GPU."
-        )
     for reason in dict.fromkeys(refused.values()):
         paths = " and ".join(path for path in refused if refused[path] == reason)
         if reason == NO_SHARED_STATE:

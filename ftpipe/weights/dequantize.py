@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any
 
@@ -84,12 +85,11 @@ class StoredTensors:
         parts = {part: self._files.read(part) for part in self.packed[name]}
         if self._format == "mlx":
             return _unpack_mlx(tensor, *parts.values(), columns=self.shapes[name][-1])
-        from bitsandbytes.functional import QuantState, dequantize_4bit
+        from bitsandbytes.functional import QuantState
 
         state = QuantState.from_dict(parts, tensor.device)
         state.dtype = torch.float32
-        unpacked: Tensor = dequantize_4bit(tensor, state)
-        return unpacked.reshape(self.shapes[name])
+        return unpack_4bit(tensor, state).reshape(self.shapes[name])
 
     def lazily(self) -> dict[str, Any]:
         """Return a state dict for `from_pretrained`, whose tensors are read only when it asks for each."""
@@ -154,11 +154,20 @@ class _LazyTensor:
 
 def through_nf4(weight: Tensor, double_quant: bool) -> Tensor:
     """Quantize an (outputs, inputs) weight to NF4 and back, as QLoRA sees it."""
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+    from bitsandbytes.functional import quantize_4bit
 
-    packed, state = quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=double_quant)
-    unpacked: Tensor = dequantize_4bit(packed, state)
-    return unpacked.reshape(weight.shape)
+    return unpack_4bit(*quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=double_quant))
+
+
+def unpack_4bit(packed: Tensor, state: Any) -> Tensor:
+    """Dequantize a bitsandbytes weight, also where a block of it spans two rows."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    # The AVX-512 kernel takes the wrong scale for such a block, and a single row has none.
+    spans_rows, flat = state.shape[-1] % state.blocksize, copy(state)
+    flat.shape = torch.Size([1, state.shape.numel()])
+    unpacked: Tensor = dequantize_4bit(packed, flat if spans_rows else state)
+    return unpacked.reshape(state.shape)
 
 
 def through_affine(weight: Tensor) -> Tensor:

@@ -1,13 +1,16 @@
 """DoRA, rsLoRA and modules that are trained in full, against plain peft."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from ftpipe import InputError
 from ftpipe.training.step_plan import FAST_PATHS
+from ftpipe.weights.dequantize import through_nf4
 from tests.backends.loaded import ARCHITECTURES, assert_same, check, gradients_of, load, plain_answer, sequences
 from tests.support import tiny_model
 
@@ -89,14 +92,24 @@ def test_modules_that_cannot_be_saved_are_refused(model_folder, method, message)
         load(model_folder, method)
 
 
-@pytest.mark.parametrize("width", [32, 64])
-def test_a_cpu_that_unpacks_4_bits_wrongly_is_named(pipeline, tmp_path, capsys, width):
+@pytest.mark.parametrize("double_quant", [False, True])
+@pytest.mark.parametrize("width", [32, 48, 64, 96])
+def test_4_bits_are_unpacked_rightly_at_any_width_or_refused(tmp_path, width, double_quant):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-    # Rows of very different sizes, so that a neighbour's scale is far off.
-    weight = torch.ones(64, width) * 2.0 ** (torch.arange(64 * width).view(64, width) // 64 % 8)
-    is_wrong = not torch.allclose(dequantize_4bit(*quantize_4bit(weight, quant_type="nf4")), weight)
-    model = tiny_model(tmp_path / "model", hidden_size=width)
-    pipeline.run(f"model.name={model}", "method=qlora", "train.max_steps=1", "data.eval_rows=0", "until=train")
-    assert ("with the wrong scales" in capsys.readouterr().err) == is_wrong
-    assert not (is_wrong and width == 64)
+    folder = tiny_model(tmp_path / "model", hidden_size=width)
+    weight = load_file(Path(folder, "model.safetensors"))["model.layers.0.mlp.up_proj.weight"]
+    # In rows of one block each, no block spans two rows.
+    right, usual = (
+        dequantize_4bit(*quantize_4bit(each, quant_type="nf4", compress_statistics=double_quant)).view_as(weight)
+        for each in (weight.view(-1, 64), weight)
+    )
+    assert torch.equal(through_nf4(weight, double_quant), right)
+    if width == 48 and not torch.equal(usual, right):
+        with pytest.raises(InputError, match="with the wrong scales"):
+            load(folder, {"name": "qlora", "double_quant": double_quant})
+        return
+    backend = load(folder, {"name": "qlora", "double_quant": double_quant})
+    layer = next(each for name, each in backend.model.named_modules() if name.endswith("layers.0.mlp.up_proj"))
+    torch.testing.assert_close(layer.base_layer(torch.eye(width)).T, right)
+    assert ("double" in backend.info()["quantization"]) == double_quant

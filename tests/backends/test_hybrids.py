@@ -118,10 +118,11 @@ def test_adapters_match_peft(tmp_path, name):
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
 
 
-def test_a_delta_nets_output_is_adapted_when_asked_for_and_mambas_is_refused(tmp_path):
+@pytest.mark.shows("method.legacy_targets")
+def test_a_delta_nets_output_is_adapted_and_mambas_is_refused(tmp_path):
     folder = family_model(tmp_path / "model", "qwen3_5_text")
-    usual, backend = load(folder), load(folder, {"targets": ["*"]})
-    assert {*backend.info()["adapted_layers"]} - {*usual.info()["adapted_layers"]} == {"out_proj"}
+    stored, backend = load(folder, {"legacy_targets": True}), load(folder)
+    assert {*backend.info()["adapted_layers"]} - {*stored.info()["adapted_layers"]} == {"out_proj"}
     assert check(backend) == {}
     assert_same(gradients_of(backend, sequences()), plain_answer(backend, folder, sequences()))
     with pytest.raises(InputError, match="reads that weight directly"):

@@ -6,7 +6,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -323,7 +322,8 @@ def _observed_info(model: Any, device: torch.device, autocast: AbstractContextMa
     with autocast:
         sample = torch.ones(1, 1, dtype=weights, device=device)
         arithmetic = (sample @ sample).dtype
-    quantization = states[0].quant_type + (", double quantization" if states[0].nested else "") if states else None
+    is_nested = any(state.nested for state in states)
+    quantization = states[0].quant_type + (", double quantization" if is_nested else "") if states else None
     in_4_bits = sum(state.shape.numel() for state in states)
     return {
         "device": sample.device.type,
@@ -334,24 +334,7 @@ def _observed_info(model: Any, device: torch.device, autocast: AbstractContextMa
         "four_bit_parameters": in_4_bits,
         "trainable_parameters": sum(full_shape(each).numel() for each in parameters if each.requires_grad),
         **_adapters(model),
-        "unpacks_4_bits_wrongly": device.type == "cpu" and _unpacks_wrongly(parameters),
     }
-
-
-def _unpacks_wrongly(parameters: list[Any]) -> bool:
-    """Test for a bitsandbytes AVX-512 bug that dequantizes 4-bit blocks wrongly if they span two matrix rows."""
-    states = filter(None, (getattr(each, "quant_state", None) for each in parameters))
-    for state in {each.shape: each for each in states if each.shape[-1] % each.blocksize}.values():
-        from bitsandbytes.functional import dequantize_4bit
-
-        as_one_row = copy(state)
-        as_one_row.shape = torch.Size([1, as_one_row.shape.numel()])
-        # Any codes show the bug, and under FSDP the weight's real codes are sharded.
-        codes = torch.full(((as_one_row.shape.numel() + 1) // 2, 1), 0xF0, dtype=torch.uint8)
-        usual, right = (dequantize_4bit(codes, each).flatten() for each in (state, as_one_row))
-        if not torch.allclose(usual, right, rtol=0.02):
-            return True
-    return False
 
 
 def _adapters(model: Any) -> dict[str, Any]:

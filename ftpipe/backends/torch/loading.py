@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig
 from ftpipe.backends.model_cache import cached_base_model, clear_model_cache
 from ftpipe.backends.model_job import Job
 from ftpipe.backends.torch.devices.base import TorchDevice
-from ftpipe.backends.torch.nf4_quantization import four_bit_state, load_in_4_bits, move_parameter
+from ftpipe.backends.torch.nf4_quantization import four_bit_state, load_in_4_bits, mend_scales_on_cpu, move_parameter
 from ftpipe.backends.torch.tensor_ops import DTYPES
 from ftpipe.models.experts import Experts, may_have_experts
 from ftpipe.models.files import weight_files
@@ -90,6 +90,8 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
     for module in filter(is_quantized, model.modules()):
         # Else bitsandbytes repacks the weights at the first evaluation, into a form that cannot be trained through.
         module.support_avx512bf16_for_cpu = False
+    if is_4_bit and hardware.device.type == "cpu":
+        mend_scales_on_cpu(model, job.model_name)
     trained = {} if job.method.freezes_base else trained_modules(model, job.method.vision)
     for name, module in other_modules(model).items():
         for parameter in module.parameters(recurse=False):

@@ -15,10 +15,14 @@ from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.layers import stays_in_fp32
 from ftpipe.models.loading import auto_class, explain_model_failures
 from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.errors import InputError
 from ftpipe.weights.base_weights import BaseWeights
+from ftpipe.weights.dequantize import unpack_4bit
 
 # Double quantization stores one second-level scale for this many scales.
 _SCALES_BLOCK = 256
+# The fewest weights that bitsandbytes gives a scale of their own.
+_SMALLEST_BLOCK = 32
 
 
 class FourBitStack:
@@ -67,6 +71,27 @@ class FourBitStack:
 def four_bit_state(parameter: Tensor) -> Any:
     """Return a 4-bit parameter's quantization state (a `QuantState` or `FourBitStack`), or None if not 4-bit."""
     return getattr(parameter, "quant_state", None) or getattr(parameter, "four_bit", None)
+
+
+def mend_scales_on_cpu(model: nn.Module, model_name: str) -> None:
+    """Give smaller blocks, with the same values, to the 4-bit layers that this CPU would unpack with wrong scales."""
+    from bitsandbytes.functional import dequantize_4bit, dequantize_blockwise
+
+    for name, parameter in model.named_parameters():
+        state = getattr(parameter, "quant_state", None)
+        if state is None or state.shape[-1] % state.blocksize == 0:
+            continue
+        # In bitsandbytes 0.50, the AVX-512 kernel fails where a block spans two rows.
+        if torch.equal(dequantize_4bit(parameter.data, state), unpack_4bit(parameter.data, state)):
+            continue
+        if state.shape[-1] % _SMALLEST_BLOCK:
+            raise InputError(
+                f"On this CPU, bitsandbytes unpacks {name} of {model_name} with the wrong scales, since its width of "
+                f"{state.shape[-1]} is no multiple of {_SMALLEST_BLOCK}. Use a GPU, or train it without 4 bits."
+            )
+        scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        state.absmax = scales.float().repeat_interleave(state.blocksize // _SMALLEST_BLOCK)
+        state.blocksize, state.nested, state.state2, state.offset = _SMALLEST_BLOCK, False, None, None
 
 
 def move_parameter(parameter: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
