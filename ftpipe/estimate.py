@@ -21,6 +21,7 @@ from ftpipe.backends.model_job import Setup
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.token_budget import ModelShape, fitting_execution
 from ftpipe.data.sequences import TokenSequence
+from ftpipe.data.settings import CHUNK_LENGTH
 from ftpipe.distributed.driver import ranks_per_node
 from ftpipe.exporters.export_cache import nearest_existing
 from ftpipe.exporters.format import with_implied
@@ -179,6 +180,19 @@ class ResourceEstimate:
         needed, free = size(self.memory.peak), size(self.free_bytes or 0)
         return f"Training needs about {needed}, and there is room for {free}. {advice}"
 
+    def check_longest_row(self) -> None:
+        """Refuse a run that only its long rows keep from fitting, since it would fail on reaching the first of them."""
+        if self.fits is not False or self._context.config.data.max_length:
+            return
+        limits = (each for each in self._changes() if each.part == "longest" and each.values["tokens"] >= CHUNK_LENGTH)
+        if fitting := next(
+            (each for each in limits if (self._peak_with((each,)) or 0) <= (self.free_bytes or 0)), None
+        ):
+            raise InputError(
+                f"The longest row has {self.setup.longest:,} tokens. {self.shortage()} With {fitting.typed}, longer "
+                f"rows lose turns or are dropped. To try as it is, add data.max_length={self.setup.longest}."
+            )
+
     def disk(self, steps: int) -> dict[str, int]:
         """Return the peak disk use in bytes, by kind of file: downloads, checkpoints, exports and so on."""
         context, setup, train = self._context, self.setup, self.setup.train
@@ -288,6 +302,7 @@ def warn_of_shortages(context: Context, rows: TokenRows, steps: int, output: Pat
         # Loading the model will give a better error.
         context.reporter.debug(f"No estimate of the memory: {error}")
         return None
+    estimate.check_longest_row()
     for shortage in filter(None, shortages):
         context.reporter.warn(shortage)
     return estimate

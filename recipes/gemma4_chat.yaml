@@ -9,8 +9,5 @@ defaults:
 model:
   name: google/gemma-4-E4B-it
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 16

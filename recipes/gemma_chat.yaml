@@ -10,8 +10,5 @@ defaults:
 model:
   name: google/gemma-3-1b-it
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 16

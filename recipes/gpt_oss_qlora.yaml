@@ -12,9 +12,6 @@ model:
 
 data:
   reasoning: keep
-  max_length: 4096
-  # A thought that is cut never reaches its answer.
-  overflow: drop
 
 device:
   gradient_checkpointing: true

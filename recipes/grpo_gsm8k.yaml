@@ -12,7 +12,6 @@ model:
 
 data:
   system: "Solve the problem step by step. End with a line that holds #### and the final number."
-  max_length: 512
   eval_rows: 256
 
 objective:

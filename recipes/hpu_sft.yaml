@@ -11,9 +11,6 @@ defaults:
   - override /device: hpu
   - override /engine: fsdp
 
-data:
-  max_length: 4096
-
 device:
   compile: true
   max_tokens: 8192

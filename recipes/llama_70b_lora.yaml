@@ -15,9 +15,6 @@ model:
 engine:
   nodes: 2
 
-data:
-  max_length: 4096
-
 device:
   gradient_checkpointing: true
 

@@ -12,8 +12,5 @@ defaults:
 model:
   name: meta-llama/Llama-3.3-70B-Instruct
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 16

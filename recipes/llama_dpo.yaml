@@ -9,9 +9,6 @@ defaults:
   - override /method: qlora
   - override /objective: dpo
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 32
   lr: 1e-5

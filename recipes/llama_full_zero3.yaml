@@ -10,9 +10,6 @@ defaults:
   - override /data: alpaca
   - override /engine: zero3
 
-data:
-  max_length: 4096
-
 device:
   gradient_checkpointing: true
 

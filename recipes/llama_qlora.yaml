@@ -14,9 +14,6 @@ method:
   alpha: 32
   double_quant: true
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 16
   schedule: cosine

@@ -10,8 +10,5 @@ defaults:
 model:
   name: mistralai/Mistral-7B-Instruct-v0.3
 
-data:
-  max_length: 2048
-
 train:
   batch_size: 16

@@ -17,7 +17,6 @@ data:
     You are ${vars.user_name}'s personal assistant.
     Answer from what you know of ${vars.user_name}'s life, work and preferences.
   reasoning: strip
-  max_length: 2048
 
 method:
   rank: 8

@@ -9,8 +9,5 @@ defaults:
 model:
   name: microsoft/Phi-4-mini-instruct
 
-data:
-  max_length: 1024
-
 train:
   batch_size: 16

@@ -11,7 +11,6 @@ model:
   name: Qwen/Qwen3.5-4B
 
 data:
-  max_length: 2048
   # These rows hold no reasoning.
   template_args:
     enable_thinking: false

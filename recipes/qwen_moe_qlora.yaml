@@ -12,7 +12,6 @@ model:
   name: Qwen/Qwen3-30B-A3B
 
 data:
-  max_length: 2048
   # These rows hold no reasoning.
   template_args:
     enable_thinking: false

@@ -12,9 +12,6 @@ method:
 
 data:
   reasoning: keep
-  max_length: 8192
-  # A thought that is cut never reaches its answer.
-  overflow: drop
 
 train:
   batch_size: 16

@@ -7,9 +7,5 @@ defaults:
   - override /model: qwen2_5_7b
   - override /method: qlora
 
-data:
-  # Tool definitions are long. Rows that have the same ones compute them once.
-  max_length: 4096
-
 train:
   batch_size: 16

@@ -12,11 +12,20 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.text import Text
 
 from ftpipe.config.compose import Composed
-from ftpipe.data.dropped_rows import DROPS, Flag, check_new_leftovers, count_flags, notes_for, warnings_for
+from ftpipe.data.dropped_rows import (
+    DROPS,
+    Flag,
+    check_new_leftovers,
+    count_flags,
+    first_rows_of,
+    notes_for,
+    warnings_for,
+)
 from ftpipe.data.row_checks import DataCheck
 from ftpipe.data.sequences import Row, TokenSequence
 from ftpipe.data.sources.data_paths import Feed
@@ -33,7 +42,7 @@ from ftpipe.stages.bound import bound
 from ftpipe.stages.data_check import check_feed, head_of_streams
 from ftpipe.stages.doubted_labels import latest_run_on
 from ftpipe.stages.prepare import prepare, without_idle_settings
-from ftpipe.stages.tokenize import load_encoder
+from ftpipe.stages.tokenize import load_encoder, refusals_of
 from ftpipe.training.objective import sequence_names
 
 _NO_LOSS = -100
@@ -63,6 +72,7 @@ class Survey:
     # How many rows have images, are rated good or bad, or are prompts with a reference or without.
     kinds: Counter[str] = field(default_factory=Counter)
     counts: dict[str, Any] = field(default_factory=dict)
+    flags: NDArray[np.uint32] = field(init=False)
     # For each name in `counts`, the numbers of the first few such rows.
     examples: dict[str, list[int]] = field(default_factory=dict)
 
@@ -81,6 +91,20 @@ class Inspection:
         self.feed = head_of_streams(request, limit) if table is None else TableFeed(table, len(table))
         # The check reads the labels as they are written.
         self._as_written = self.feed if table is None else TableFeed(table.with_spellings({}), len(table))
+
+    @property
+    def length_limit(self) -> str:
+        if self._request.data.max_length:
+            return f"data.max_length is {self._request.data.max_length:,}"
+        limit = self._request.model.context_length
+        return f"the model's limit is {limit:,}" if limit else "the model has no limit"
+
+    def warn_of_refusal(self, flags: NDArray[np.uint32]) -> None:
+        """Say so if a run would refuse these rows."""
+        try:
+            refusals_of(self._request).check(first_rows_of(flags), self.feed)
+        except InputError as error:
+            self._request.reporter.warn(f"A run would stop at {error}")
 
     def data_check(self) -> DataCheck:
         return check_feed(self._request, self.prepared.table, self._as_written).findings
@@ -102,7 +126,7 @@ class Inspection:
             if row.number % 64 == 0:
                 progress.update(row.number)
         flags, identities = np.array(all_flags, np.uint32), np.array(digests, np.uint64)
-        repeats = identities != 0
+        survey.flags, repeats = flags, identities != 0
         repeats[np.unique(identities, return_index=True)[1]] = False
         evaluated = self._evaluation_digests()
         shared = np.isin(identities, np.array(evaluated, np.uint64))
@@ -174,6 +198,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
             console.print(line)
     for note in notes_for(survey.counts, "row"):
         reporter.warn(note)
+    inspection.warn_of_refusal(survey.flags)
 
 
 def inspect_run(name: str) -> None:
@@ -202,6 +227,7 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
     for warning in warnings_for(count_flags(np.array(flags, np.uint32)), "row", inspection.encoder.max_length):
         reporter.warn(warning)
+    inspection.warn_of_refusal(np.array(flags, np.uint32))
 
 
 def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) -> Iterator[Text]:
@@ -270,7 +296,7 @@ def _tally(inspection: Inspection, survey: Survey) -> Iterator[str]:
         share = f", {survey.labelled / tokens:.0%} trained" if survey.labelled else ""
         yield (
             f"\n{count(lengths.total(), 'sequence')}, {count(tokens, 'token')}{share}. "
-            f"The longest has {max(lengths):,}; data.max_length is {inspection.encoder.max_length:,}."
+            f"The longest has {max(lengths):,}; {inspection.length_limit}."
         )
     yield line("rows read", counts["read"])
     yield from (line(f"  {kind}", number) for kind, number in sorted(survey.kinds.items(), reverse=True))

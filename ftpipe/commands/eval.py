@@ -216,6 +216,8 @@ def _other_rows(model: OpenModel) -> tuple[EvalData, PromptFormat]:
     """Return the rows that data.path names, without those that were trained on, and the format of their tokens."""
     request = _request_for_other_rows(model)
     prepared = prepare(request)
+    if prepared.needs_template:
+        request = replace(request, data=replace(request.data, control_tokens=model.prompt_format.control_tokens))
     bounded = bound(request, prepared)
     tokenized = tokenize(request, prepared, bounded)
     rows, feed, name = tokenized.train, bounded.train, ", ".join(map(_name_of, request.data.path or []))
@@ -251,10 +253,12 @@ def _name_of(item: Any) -> str:
 
 def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
     # Tokenizing needs one training row, to learn the special tokens from.
-    request = replace(model.context.data, max_rows=1, length_settings=None, scored_run=model.run)
+    request = replace(model.context.data, max_rows=1, length_settings=None, scored_run=model.run, is_for_training=False)
     if not model.run:
         return request
     record, sources = model.run.record, request.sources
+    if (held_out := record["data"]["evaluation"]) and (held_out["truncated"] or "too_long" in held_out["dropped"]):
+        request = replace(request, keeps_long_rows=True)
     fingerprints = ([replace(each, row_kind=kind).fingerprint for each in sources] for kind in (None, *SPECIAL_KINDS))
     if record["data_fingerprint"] not in fingerprints:
         raise InputError(
@@ -281,14 +285,18 @@ def _request_for_other_rows(model: OpenModel) -> DataRequest:
         if not any(each.startswith(key) for each in model.typed)
     }
     own = {key.removeprefix("data."): value for key, value in kept.items()}
-    data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, **own)
+    data = replace(data, eval_rows=0, eval_path=None, eval_split=None, eval_shuffle=False, test_rows="train", **own)
     # As for held-out rows, only answers count.
     data = replace(data, train_on="answers") if data.train_on == "all" else data
+    if "data.overflow" not in model.typed:
+        # The run's choice to lose long rows was for training.
+        data = replace(data, overflow=None if "data.max_length" in model.typed else "stop")
     items = dataset_items(data.path, {})
     if "data.split" not in model.typed:
         items = [with_test_split(item, data, model.context.store) for item in items]
     request = replace(model.context.data, data=replace(data, path=[*items]), max_rows=max_rows, seed=seed)
-    request = replace(request, length_settings=None, scored_run=model.run)
+    request = replace(request, length_settings=None, scored_run=model.run, is_for_training=False)
+    request = replace(request, keeps_long_rows="data.max_length" not in model.typed)
     request = request_without_idle_settings(request, dict.fromkeys(kept, f"in the run {model.name}"))
     return _with_runs_tokenizer(request, model.run) if model.run else request
 

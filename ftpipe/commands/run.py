@@ -20,7 +20,7 @@ from ftpipe.reports.summary import summary
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
-from ftpipe.stages.chosen_settings import settled_if_complete
+from ftpipe.stages.chosen_settings import settled_if_complete, with_batch_of_tokens
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.run_identity import as_same_run, folder_for, open_keys, train_task
@@ -98,9 +98,14 @@ def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool 
     """Set up a run's shared state (config, device, model files), and run the checks that need no data."""
     context = _context_of(composed, reporter, is_dry_run)
     check_machine(context)
-    context = as_same_run(without_idle_settings(context, composed.inherited))
+    context = _with_data_settings(context, composed)
     preflight(context)
     return settled_if_complete(context)
+
+
+def _with_data_settings(context: Context, composed: Composed) -> Context:
+    """Return the context with the settings that follow from the data, and from the stored run that it repeats."""
+    return as_same_run(with_batch_of_tokens(without_idle_settings(context, composed.inherited)))
 
 
 def _context_of(composed: Composed, reporter: Reporter, is_dry_run: bool) -> Context:
@@ -147,7 +152,7 @@ def resolve_chain(composed: Composed) -> Iterator[tuple[Composed, bool]]:
 def _trained_folder(composed: Composed) -> Path | None:
     """Return the run's folder if it is trained, without running anything."""
     context = _context_of(composed, Display("error"), is_dry_run=True)
-    context = settled_if_complete(as_same_run(without_idle_settings(context, composed.inherited)))
+    context = settled_if_complete(_with_data_settings(context, composed))
     refresh_keys(context.data)
     key, folder = train_task(context).key, folder_for(context)
     record = Run(folder).record

@@ -1,6 +1,6 @@
-"""Flags that record why tokenizing dropped or changed a row, and the warnings that report them."""
+"""Flags that record why tokenizing dropped or changed a row, and the refusals and warnings that follow."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntFlag, auto
 from typing import Any
@@ -41,6 +41,9 @@ class Flag(IntFlag):
     OTHER_PROMPT = auto()
     LOST_VARIABLES = auto()
     HELD_OUT_TWIN = auto()
+    LOST_DOCUMENTS = auto()
+    SPECIAL_TOKENS = auto()
+    TEST_ROW = auto()
 
 
 @dataclass
@@ -66,27 +69,77 @@ DROPS = {
     "same_answers": "with the same answer twice",
     "filtered": "left out by data.filter",
     "held_out_twin": "with the prompt of a held-out row",
+    "test_row": "marked as test rows",
+}
+# These are left out on purpose, and so draw no warning.
+_MEANT = ("filtered", "held_out_twin", "test_row")
+# Stored runs lack these counts, and repeating such a run leaves its run.json as it is.
+_ONLY_IF_ANY = ("lost_documents", "special_tokens")
+# What would train another model than the rows describe. Training is refused, unless data.check_fields=false.
+_DAMAGE = {
+    "lost_reasoning": "The chat template leaves out the reasoning of {rows}. To train it, switch thinking on with "
+    "data.template_args.enable_thinking=true or, if the template has no such variable, add data.reasoning=inline. To "
+    "train the answers alone, add data.reasoning=strip.",
+    "other_prompt": "When generating, the chat template begins the answer itself, as with an empty thought, and the "
+    "answer of {rows} does not begin so. The model would learn after another prompt than it gets in use. Switch "
+    "thinking on with data.template_args.enable_thinking=true, or off in the rows with data.reasoning=strip.",
+    "lost_text": "The chat template leaves out the text beside a tool call in {rows}. Choose a template that shows it, "
+    "such as model.chat_template=chatml, or train the calls alone with data.check_fields=false.",
+    "lost_documents": "The chat template leaves out the documents of {rows}. Put them into the prompt with "
+    "data.columns, or train without them with data.check_fields=false.",
+    "control_tokens": "The text of {rows} spells a control token of the chat template, which would begin or end a "
+    "turn. If the data already has a template applied, give the plain messages. If it only mentions the token, add "
+    "data.control_tokens=text. If it means the token, add data.control_tokens=tokens.",
 }
 _NOTES = {
-    "lost_reasoning": "The chat template leaves out the reasoning of {rows}, so it is not trained. Choose a model "
-    "whose template shows reasoning, or add data.reasoning=strip.",
-    "lost_text": "The chat template leaves out the text beside a tool call in {rows}, so that text is not trained.",
-    "control_tokens": "The text of {rows} holds control tokens, which the model reads as such and not as text. "
-    "If the data already has a template applied, give the plain messages instead.",
+    "special_tokens": "The text of {rows} spells special tokens, which the model reads as those tokens.",
     "tools_as_text": "The chat template cannot show all of tools, calls and results, so in {rows} they are written "
     "into the text (<tools>, <tool_call>, <tool_response>). The exported template writes them in the same way.",
-    "other_prompt": "When generating, the chat template begins the answer itself, with <think> say. In {rows} the "
-    "answer does not begin so, and is trained after another text than generation gives. Give the rows reasoning, or "
-    "switch that opening off, as with data.template_args.enable_thinking, or with a copy of the template.",
-    "lost_variables": "The chat template has no use for the documents or chat_template_kwargs of {rows}, so they "
-    "change nothing. To train on documents, put them into the prompt with data.columns.",
+    "lost_variables": "The chat template does not read the chat_template_kwargs of {rows}, so they change nothing.",
     "unprompted": "In {rows} the assistant speaks first. That turn has no prompt, so it is context and is not trained.",
 }
+
+
+@dataclass(frozen=True)
+class Refusals:
+    """Decides which rows stop a command, since going on would lose or distort them without the user's choice."""
+
+    data: DataSettings
+    max_length: int
+    # False where the rows are only evaluated, or where a run has begun on them already.
+    refuses_damage: bool
+
+    def check(self, first_rows: Mapping[str, int], feed: Feed) -> None:
+        """Raise for the first such row. `first_rows` has the position of the first row with each flag."""
+        if "too_long" in first_rows and self.data.effective_overflow == "stop":
+            raise InputError(f"{feed.place(first_rows['too_long'])}: {self._too_long()}")
+        for name, text in _DAMAGE.items() if self.refuses_damage and self.data.check_fields else ():
+            if name in first_rows:
+                raise InputError(f"{feed.place(first_rows[name])}: {text.format(rows='this row')}")
+
+    def _too_long(self) -> str:
+        limit = f"the {self.max_length:,} tokens that the model has positions for"
+        other = "choose a model with a longer context"
+        if self.data.max_length == self.max_length:
+            limit, other = f"data.max_length={self.max_length}", "raise data.max_length"
+        return (
+            f"this row is longer than {limit}. Shorten such rows (data.max_pixels shrinks images), or {other}. "
+            "To go on without them, add data.overflow=drop, or data.overflow=turns to keep the turns that fit. "
+            "ftpipe inspect counts them."
+        )
+
+
+def first_rows_of(flags: NDArray[np.uint32], start: int = 0) -> dict[str, int]:
+    """Return the position of the first row with each flag, by the flag's name. The first row's is `start`."""
+    present = Flag(int(np.bitwise_or.reduce(flags)))
+    found = {name.lower(): flag for name, flag in Flag.__members__.items() if flag in present}
+    return {name: start + int(np.argmax(flags & flag.value)) for name, flag in found.items()}
 
 
 def count_flags(flags: NDArray[np.uint32]) -> dict[str, Any]:
     found = {name.lower(): int(np.count_nonzero(flags & flag.value)) for name, flag in Flag.__members__.items()}
     dropped = {reason: number for reason in DROPS if (number := found.pop(reason))}
+    found = {name: number for name, number in found.items() if number or name not in _ONLY_IF_ANY}
     return {"read": len(flags), "dropped": dropped, **found}
 
 
@@ -102,16 +155,19 @@ def length_advice(max_length: int, counts: dict[str, Any]) -> str:
 def warnings_for(counts: dict[str, Any], noun: str, max_length: int) -> list[str]:
     read, dropped = counts["read"], counts["dropped"]
     found = []
-    if sum(dropped.values()) - dropped.get("filtered", 0) - dropped.get("held_out_twin", 0) >= _HEAVY_SHARE * read:
+    unwanted = sum(number for reason, number in dropped.items() if reason not in _MEANT)
+    # However few rows are too long, they may be all that a class has.
+    if "too_long" in dropped or unwanted >= _HEAVY_SHARE * read:
         advice = length_advice(max_length, counts) if "too_long" in dropped else "ftpipe inspect shows which."
         found.append(f"Dropped {sum(dropped.values()):,} of {count(read, noun)}: {describe_drops(counts)}. {advice}")
-    if counts["truncated"] >= _HEAVY_SHARE * read:
+    if counts["truncated"]:
         found.append(f"Truncated {counts['truncated']:,} of {count(read, noun)}. {length_advice(max_length, counts)}")
     return found + notes_for(counts, noun)
 
 
 def notes_for(counts: dict[str, Any], noun: str) -> list[str]:
-    return [text.format(rows=count(counts[name], noun)) for name, text in _NOTES.items() if counts.get(name)]
+    notes = _DAMAGE | _NOTES
+    return [text.format(rows=count(counts[name], noun)) for name, text in notes.items() if counts.get(name)]
 
 
 def _first_broken(written: dict[str, Any], feed: Feed) -> str:
@@ -124,6 +180,8 @@ def nothing_usable(name: str, written: dict[str, Any], feed: Feed, max_length: i
         return InputError("The hold-out takes every row of the stream. Lower data.eval_rows.")
     if "too_long" in counts["dropped"]:
         advice = length_advice(max_length, counts)
+    elif "test_row" in counts["dropped"]:
+        advice = "To train on them all the same, add data.test_rows=train."
     elif written["first_broken"]:
         advice = f"The first is {_first_broken(written, feed)}."
     else:
@@ -177,11 +235,14 @@ def summarize(counts: dict[str, Any], available: int | None) -> str:
         rows = count(counts["usable"], "row")
     else:
         rows = f"{counts['usable']:,} of {count(available, 'row')}"
-    losses = {"dropped": sum(counts["dropped"].values()), "truncated": counts["truncated"]}
     parts = [rows, count(counts["tokens"], "token")]
     if counts.get("images"):
         parts.append(count(counts["images"], "image"))
     # Prompts have no labels.
     if counts["labelled"]:
         parts.append(f"{counts['labelled'] / counts['tokens']:.0%} trained")
-    return ", ".join(parts + [f"{number:,} {what}" for what, number in losses.items() if number])
+    if counts["dropped"]:
+        parts.append(f"{sum(counts['dropped'].values()):,} dropped ({describe_drops(counts)})")
+    if counts["truncated"]:
+        parts.append(f"{counts['truncated']:,} truncated")
+    return ", ".join(parts)

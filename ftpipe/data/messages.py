@@ -1,6 +1,7 @@
 """Chat messages, whose content is a list of parts: text, images, reasoning and tool calls."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -108,6 +109,25 @@ class Message:
     def with_parts(self, *parts: Part | str) -> "Message":
         """Return a copy of the message with all its parts replaced by `parts`."""
         return Message.of(self.role, *parts, name=self.name, tool_call_id=self.tool_call_id)
+
+    def texts(self) -> list[str]:
+        return [self.text, self.reasoning, *(str(call.arguments) for call in self.tool_calls)]
+
+    def with_texts(self, change: Callable[[str], str]) -> "Message":
+        """Return a copy with `change` applied to its text, its reasoning and the strings in its calls' arguments."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, TextPart | ReasoningPart):
+                return replace(value, text=change(value.text))
+            if isinstance(value, ToolCall):
+                return replace(value, arguments=changed(value.arguments))
+            if isinstance(value, dict):
+                return {changed(key): changed(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(changed, value))
+            return change(value) if isinstance(value, str) else value
+
+        return self.with_parts(*map(changed, self.parts))
 
     def without_reasoning(self) -> "Message":
         """Remove an assistant message's reasoning parts, and a <think> block at the start of its text."""

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ftpipe.data.chat.assistant_turns import ChatFormat
 from ftpipe.data.chat.reply_parser import Reply, ReplyFormat
@@ -18,7 +18,7 @@ from ftpipe.data.probe_rows import ProbeRow
 from ftpipe.data.rows.records import MAX_ROW_BYTES, RowError, parse_record
 from ftpipe.data.rows.row_types import Pretokenized
 from ftpipe.data.sequences import Prompt
-from ftpipe.data.settings import DEFAULT_MAX_LENGTH, TEMPLATE_VARIABLES, DataSettings
+from ftpipe.data.settings import CHUNK_LENGTH, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokenizer import chosen_template, load_saved_tokenizer, load_tokenizer
 from ftpipe.data.tokens.encoder import Encoder, open_encoder, with_answer
@@ -55,6 +55,8 @@ class PromptFormat:
     system: str | None = None
     template_args: dict[str, Any] = field(default_factory=dict)
     template_date: str = DataSettings.template_date
+    # How a prompt that spells a control token is read: as in training if that had any, and otherwise as text.
+    control_tokens: Literal["text", "tokens"] = "text"
     # The template is not the model's own, so the model has not seen its tokens in these roles.
     template_is_foreign: bool = False
     # Training wrote tools into the text, since the template cannot show them.
@@ -85,6 +87,7 @@ class PromptFormat:
             **{name: saved[name] for name in _SAVED},
             template_args=data.get("template_args") or {},
             template_date=data.get("template_date", cls.template_date),
+            control_tokens=data.get("control_tokens") or ("tokens" if record["data"]["control_tokens"] else "text"),
             has_tools_as_text=bool(record["data"]["tools_as_text"]),
             columns=next(filter(None, columns), record.get("assumed_columns")),
             row_filter=data.get("filter"),
@@ -116,7 +119,7 @@ class PromptFormat:
             system=data.system,
             template_args=data.template_args or {},
             template_date=data.template_date,
-            longest=data.max_length or min(DEFAULT_MAX_LENGTH, files.context_length or DEFAULT_MAX_LENGTH),
+            longest=data.max_length or files.within_context(CHUNK_LENGTH),
             probe=[ProbeRow(entry.result["probe"], [0])],
         )
 
@@ -218,7 +221,8 @@ class PromptFormat:
     @cached_property
     def _encoder(self) -> Encoder:
         tokenizer = load_saved_tokenizer(self.tokenizer_folder, self.trust_remote_code)
-        settings = DataSettings(system=self.system, template_args=self.template_args, template_date=self.template_date)
+        names = "system", "template_args", "template_date", "control_tokens"
+        settings = DataSettings(**{name: getattr(self, name) for name in names})
         return Encoder(tokenizer, settings, MAX_ROW_BYTES, images=self.images)
 
     @cached_property

@@ -1,13 +1,14 @@
 """The `data` settings, and the roles (prompt, answer and so on) that columns can be mapped to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ftpipe.models.settings import CONVERSATIONS
 from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
 from ftpipe.pipeline.unused_settings import not_with, only_with
 
-DEFAULT_MAX_LENGTH = 2048
+# Raw text is split into chunks of this many tokens, unless data.max_length says otherwise.
+CHUNK_LENGTH = 2048
 _CHAT_ROLES = ("system", "tools", "documents", "template_args", "images")
 # Each set of column roles that makes a whole row, with the optional roles that may come with it.
 ROW_ROLES = {
@@ -34,7 +35,7 @@ EVAL_ROWS = Condition(
     "rows to evaluate on", "without rows to evaluate on", "hold some out with data.eval_rows, or give data.eval_path"
 )
 WHOLE_CONVERSATIONS = Condition("rows that are not pairs, ratings or bare prompts", "{rows}")
-ANSWERS = Condition("rows with answers", "on prompts, which are dropped if too long", for_values=("truncate",))
+ANSWERS = Condition("rows with answers", "on prompts, which are never cut", for_values=("truncate", "shorten"))
 TEMPLATE_VARIABLES = Condition(
     "a template that reads them", "where the chat template has no such variable", is_per_entry=True
 )
@@ -102,6 +103,14 @@ class DataSettings:
         describes="data.path",
         needs=[FILTERED_COLUMNS],
     )
+    test_rows: Literal["hold_out", "train"] = setting(
+        "hold_out",
+        "What to do with the rows that a column [marks as test or validation rows](data.md#marked-test-rows): evaluate "
+        "on them and never train on them, or treat them like any others.",
+        "tokenize",
+        neutral="train",
+        describes="data.path",
+    )
     eval_path: str | list[str | dict[str, Any]] | None = setting(
         None, "Evaluation data. Unset, rows of `data.path` are held out.", CONTENT, describes="data.path"
     )
@@ -156,22 +165,32 @@ class DataSettings:
         neutral="answers",
         needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
-    reasoning: Literal["keep", "strip"] = setting(
+    reasoning: Literal["keep", "inline", "strip"] = setting(
         "keep",
-        "Whether to train on the answers' chain of thought, or to remove it first.",
+        "What becomes of the answers' [chain of thought](labels.md#reasoning). `keep` trains it as the chat template "
+        "shows it. `inline` also writes it as `<think>…</think>` where the template does not. `strip` removes it.",
         "tokenize",
         needs=[CONVERSATIONS],
     )
+    control_tokens: Literal["text", "tokens"] | None = setting(
+        None,
+        "How to read a message that spells one of the chat template's [control tokens](labels.md#control-tokens). "
+        "Unset, training refuses such a row, and a prompt to answer is read as text.",
+        "tokenize",
+        needs=[replace(CONVERSATIONS, for_values=("text",))],
+    )
     max_length: int | None = setting(
         None,
-        f"The longest sequence, in tokens. Unset: {DEFAULT_MAX_LENGTH}, or the model's limit if that is lower.",
+        "The longest sequence, in tokens. Unset, it is the model's own limit, and raw text is split into chunks of "
+        f"{CHUNK_LENGTH}.",
         "tokenize",
         at_least=4,
     )
-    overflow: Literal["turns", "truncate", "drop"] = setting(
-        "turns",
-        "What to do with a row over `data.max_length`. `turns` keeps the whole turns that fit, and splits raw text "
-        "into chunks. `truncate` cuts the row at the limit. `drop` leaves it out.",
+    overflow: Literal["stop", "turns", "truncate", "shorten", "drop"] | None = setting(
+        None,
+        "What to do with a [row that is too long](labels.md#long-rows). `stop` refuses the run. `turns` keeps the "
+        "whole turns that fit. `truncate` cuts the row at the limit. `shorten` cuts the longer of prompt and answer. "
+        "`drop` leaves the row out. Unset, it is `turns` if `data.max_length` is set, and otherwise `stop`.",
         "tokenize",
         needs=[ANSWERS],
     )
@@ -202,6 +221,11 @@ class DataSettings:
     workers: int | None = setting(
         None, "The number of processes that tokenize. Unset: one per core.", RUNTIME, at_least=1, needs=[LINUX]
     )
+
+    @property
+    def effective_overflow(self) -> str:
+        # Only a user who sets a limit has chosen to lose what exceeds it.
+        return self.overflow or ("turns" if self.max_length else "stop")
 
 
 def for_any_objective(columns: dict[str, str] | None) -> dict[str, str] | None:

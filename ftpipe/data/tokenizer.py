@@ -3,15 +3,20 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ftpipe.data.rows.records import RowError
 from ftpipe.models.files import ModelFiles
+from ftpipe.models.settings import ModelSettings
 from ftpipe.pipeline.atomic_files import read_json, user_path
 from ftpipe.pipeline.errors import InputError, first_line
 
+TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+# Unicode keeps this character for a program's own use. Inside the spelling of an added token, it makes that plain text.
+TOKEN_BREAK = "\ufdd0"
 # Cutting a text can change its last few tokens, so this many more are read than are needed.
 _MARGIN = 64
 # Plain ASCII with single spaces, which no healthy normalizer changes and no vocabulary lacks.
@@ -38,19 +43,36 @@ ALPACA = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '\\n\\n### Response:\\n' }}{% endif %}"
 )
-BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA}
+INPUT_HEADING = "\n\n### Input:\n"
+# The original Alpaca prompt, whose first sentence says whether the instruction has an input under that heading.
+STANFORD_ALPACA = ALPACA.replace(
+    "a task.", f"a task' + (', paired with an input that provides further context' if {INPUT_HEADING!r} in "
+    "messages[0]['content'] else '') + '."
+)
+# The messages one after another, with nothing between them but an EOS after each answer.
+PLAIN = (
+    "{% for message in messages %}{{ message['content'] }}"
+    "{% if message['role'] == 'assistant' and not message['content'].endswith(eos_token) %}{{ eos_token }}{% endif %}"
+    "{% endfor %}"
+)
+BUNDLED_TEMPLATES = {"chatml": CHATML, "alpaca": ALPACA, "stanford_alpaca": STANFORD_ALPACA, "plain": PLAIN}
+
+
+def is_template_file(choice: str) -> bool:
+    """Return whether a value of model.chat_template is a path, and neither a bundled template's name nor Jinja text."""
+    return choice not in BUNDLED_TEMPLATES and "{%" not in choice
 
 
 def chosen_template(choice: str | None) -> str | None:
     """Return the Jinja text of the template that model.chat_template names, or None to keep the tokenizer's."""
-    if choice is None or choice in BUNDLED_TEMPLATES:
-        return BUNDLED_TEMPLATES[choice] if choice else None
+    if choice is None or not is_template_file(choice):
+        return choice and BUNDLED_TEMPLATES.get(choice, choice)
     try:
         return user_path(choice).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(
             f"Cannot read model.chat_template={choice} (looked from {Path.cwd()}): {first_line(error)}. "
-            "Give chatml, alpaca, or a Jinja file in UTF-8."
+            f"Give {', '.join(BUNDLED_TEMPLATES)}, or a Jinja file in UTF-8."
         ) from None
 
 
@@ -100,12 +122,24 @@ def use_template(tokenizer: Any, template: str) -> None:
     tokenizer.chat_template = template
 
 
-def add_special_tokens(tokenizer: Any, texts: Iterable[str]) -> None:
+def add_own_tokens(tokenizer: Any, model: ModelSettings) -> None:
+    """Give a tokenizer the tokens that the `model` settings name."""
+    from tokenizers import AddedToken
+
+    for role, text in (model.token_roles or {}).items():
+        if role not in TOKEN_ROLES:
+            raise InputError(f"model.token_roles has {role}, which is none of {', '.join(TOKEN_ROLES)}. Remove it.")
+        tokenizer.add_special_tokens({role: AddedToken(text, special=True, normalized=False)})
+    add_special_tokens(tokenizer, model.added_tokens or [], is_special=False)
+    add_special_tokens(tokenizer, model.special_tokens or [])
+
+
+def add_special_tokens(tokenizer: Any, texts: Iterable[str], *, is_special: bool = True) -> None:
     from tokenizers import AddedToken
 
     known = tokenizer.get_added_vocab()
-    missing = [AddedToken(text, special=True, normalized=False) for text in texts if text not in known]
-    tokenizer.add_tokens(missing, special_tokens=True)
+    missing = [AddedToken(text, special=is_special, normalized=False) for text in texts if text not in known]
+    tokenizer.add_tokens(missing, special_tokens=is_special)
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
@@ -146,10 +180,21 @@ class Vocabulary:
                 piece.encode()
             except UnicodeEncodeError as error:
                 raise RowError(f"the text holds {piece[error.start]!a}, which is half of a character") from None
-            encoded = self._backend.encode(piece, add_special_tokens=False)
+            backend = self._breaking_backend if TOKEN_BREAK in piece else self._backend
+            encoded = backend.encode(piece, add_special_tokens=False)
             if enough is None or size >= len(text) or len(encoded) > enough + _MARGIN:
                 return encoded
             size *= 2
+
+    @cached_property
+    def _breaking_backend(self) -> Any:
+        """Return a copy of the tokenizer that drops each TOKEN_BREAK, once it has looked for the added tokens."""
+        from tokenizers import Tokenizer, pre_tokenizers
+
+        backend = Tokenizer.from_str(self._backend.to_str())
+        steps = pre_tokenizers.Split(TOKEN_BREAK, "removed"), backend.pre_tokenizer
+        backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+        return backend
 
     def added_in(self, text: str) -> list[int]:
         return sorted(self.added.keys() & set(self.encode(text).ids))

@@ -14,7 +14,8 @@ from typing import Any, ClassVar, TypeVar, cast
 from ftpipe.data.images import ImageSetup
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.column_detection import SPECIAL_KINDS
-from ftpipe.data.settings import DEFAULT_MAX_LENGTH, DataSettings
+from ftpipe.data.rows.records import MAX_ROW_BYTES
+from ftpipe.data.settings import CHUNK_LENGTH, DataSettings
 from ftpipe.data.sources.data_paths import Source, locate_evaluation_data, locate_training_data
 from ftpipe.data.tokenizer import chosen_template
 from ftpipe.exporters.merged import MergedFormat
@@ -76,6 +77,10 @@ class DataRequest:
     resumed_run: Run | None = None
     # The finished run that is evaluated. Its held-out rows are kept too, and no row that it trained on is scored.
     scored_run: Run | None = None
+    # False where the rows are only evaluated.
+    is_for_training: bool = True
+    # Whether data.max_length holds for raw text only. What a run could not train on must still count in its score.
+    keeps_long_rows: bool = False
 
     def spec(self, stage: str) -> dict[str, Any]:
         """Return the model and data settings that go into a stage's cache key."""
@@ -116,7 +121,13 @@ class DataRequest:
 
     @property
     def max_length(self) -> int:
-        return self.data.max_length or min(DEFAULT_MAX_LENGTH, self.model.context_length or DEFAULT_MAX_LENGTH)
+        own = None if self.keeps_long_rows else self.data.max_length
+        return own or self.model.context_length or MAX_ROW_BYTES
+
+    @property
+    def chunk_length(self) -> int:
+        """Return the length limit of raw text. Splitting loses none of it, so it need not be the model's limit."""
+        return self.data.max_length or self.model.within_context(CHUNK_LENGTH)
 
     @property
     def processor(self) -> ProcessorFiles | None:
@@ -132,6 +143,7 @@ class DataRequest:
             prompt_format,
             template_args=prompt_format.template_args | (self.data.template_args or {}),
             template_date=self.data.template_date,
+            control_tokens=self.data.control_tokens or prompt_format.control_tokens,
             trust_remote_code=self.model_settings.trust_remote_code,
             images=self.images,
             store=self.store,

@@ -46,6 +46,7 @@ _DEFAULTS = by_key(
     },
     Config,
 )
+_MAX_LENGTH = 2048
 # The default learning rates by objective: of an adapter, and of the other methods.
 _RATES = {"dpo": (2e-5, 1e-6), "kto": (2e-5, 1e-6), "grpo": (1e-5, 1e-6)}
 # A shared sweep and an inline recipe have no `expect`. They are known by pinning settings that users seldom write.
@@ -71,6 +72,9 @@ def migrate_settings(values: Values, record: Mapping[str, Any]) -> Values:
     """Convert the settings in an earlier release's config.yaml to the current format."""
     # The first release trained on rows whatever other fields they had.
     values = {"data.check_fields": False} | with_later_settings(values)
+    if "identity" not in record and "max_length" in record:
+        # Unset, it was at most 2,048. It is now the model's limit.
+        values["data.max_length"] = record["max_length"]
     if values.get("device.precision") == "auto" and (record.get("device"), record.get("precision")) == ("cuda", "fp32"):
         # In the first release `auto` gave a T4 or V100 fp32. It now gives fp16.
         values["device.precision"] = "fp32"
@@ -129,10 +133,15 @@ def saved_settings(
     return saved, frozenset(given & saved.keys())
 
 
-def assumed_settings(current: Values) -> Values:
+def assumed_settings(current: Values, model: ModelFiles) -> Values:
     """Return the settings that a release gave the current command, for a run whose own cannot be read."""
     unset = {key: value for key, value in _defaults_now_chosen(current).items() if current[key] is None}
-    unset["data.merge_labels"] = False
+    unset |= {"data.merge_labels": False, "data.test_rows": "train"}
+    unset["data.max_length"] = current["data.max_length"] or model.within_context(_MAX_LENGTH)
+    if current["data.overflow"] in (None, "stop"):
+        unset["data.overflow"] = "turns"
+    if "method.legacy_targets" in current:
+        unset["method.legacy_targets"] = True
     return current | unset | ({"train.epochs": None} if current["train.max_steps"] else {})
 
 
@@ -159,10 +168,14 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
         "data.hold_out_by": "position",
         "objective.max_new_tokens": 256,
         "data.merge_labels": False,
+        "data.test_rows": "train",
+        "method.legacy_targets": True,
         # True in the first release, and false in the second.
         "method.legacy_experts": values.get("method.legacy_experts"),
     }
     given = {key for key, value in values.items() if value not in (None, defaults.get(key))}
+    # The bundled recipes set these two, and no longer do.
+    given -= {key for key in ("data.max_length", "data.overflow") if f"{key}=" not in record["command"]}
     if not may_have_experts(model.config):
         values["method.legacy_experts"] = False
     resolved = {"device.kind": record["device"], "device.precision": record["precision"]}

@@ -16,7 +16,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions
 
-_DATA = ("data.path", "data.eval_path")
+_DATA = ("data.path", "data.eval_path", "data.images_dir")
 
 
 def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
@@ -52,7 +52,6 @@ def relocate_files(recipe: dict[str, Any], folder: str) -> None:
 
 def _shareable(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     values = {**values, **_places(values, record)}
-    values["data.max_length"] = values.get("data.max_length") or record.get("max_length")
     # Paging moves the optimizer's state and leaves its arithmetic alone.
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
     if names_a_function(values.get("eval.score")):
@@ -104,7 +103,7 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     def is_local(name: str) -> bool:
         if name in commits:
             return commits[name] is None
-        return not is_hub_id(name) or absolute(name).exists()
+        return name == values.get("data.images_dir") or not is_hub_id(name) or absolute(name).exists()
 
     def pinned_item(item: dict[str, Any]) -> dict[str, Any]:
         if is_local(item["path"]):

@@ -6,15 +6,19 @@ stored run.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ftpipe.backends.token_budget import ModelShape
 from ftpipe.pipeline.setting_declarations import shown, value_of, with_values
 from ftpipe.pipeline.unused_settings import enforce_facts
+from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.run import ChosenSetting
+from ftpipe.stages.bound import SAMPLE_SEED, bound
+from ftpipe.stages.prepare import prepare
 from ftpipe.stages.run_identity import warn_of_kept_defaults
-from ftpipe.stages.tokenize import Tokenized
+from ftpipe.stages.tokenize import Tokenized, tokenize
 from ftpipe.training.default_rules import (
     SAMPLED_ROWS,
     Choice,
@@ -25,6 +29,26 @@ from ftpipe.training.default_rules import (
     open_settings,
 )
 from ftpipe.training.settings import STEERING
+
+_ROWS_SAMPLED_FOR_LENGTH = 1000
+
+
+def with_batch_of_tokens(context: Context) -> Context:
+    """Return the context with train.batch_tokens turned into a batch size, as if the user had typed that."""
+    if not (tokens := context.config.train.batch_tokens):
+        return context
+    # The sample does not follow the seed, so that a sweep over seeds has one batch size.
+    sample = replace(context.data, max_rows=_ROWS_SAMPLED_FOR_LENGTH, length_settings=None, seed=SAMPLE_SEED)
+    sample = replace(sample, reporter=Display("error"))
+    prepared = prepare(sample)
+    counts = tokenize(sample, prepared, bound(sample, prepared)).counts
+    per_row = counts["tokens"] / counts["usable"]
+    rows = max(round(tokens / per_row), 1)
+    context.reporter.info(
+        f"train.batch_tokens={tokens} gives train.batch_size={rows}: a row has {per_row:,.0f} tokens."
+    )
+    config = with_values(context.config, {"train.batch_size": rows, "train.batch_tokens": None})
+    return replace(context, config=config, given=context.given | {"train.batch_size"}, unresolved_train=config.train)
 
 
 def settled_if_complete(context: Context) -> Context:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ftpipe.images import edited_splits, image_fingerprints
 from ftpipe.models.experts import may_have_experts
+from ftpipe.models.layers import may_have_delta_net
 from ftpipe.need_handlers import handlers_of
 from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.cache_store import KEY, Task
@@ -130,8 +131,10 @@ def identity_of(context: Context) -> Identity:
 def _resolved_config(context: Context) -> Config:
     """Return the config with the values that depend on the device and model, such as precision, filled in."""
     device, method = context.device, context.config.method
-    resolved = {"device.kind": device.kind, "device.precision": device.precision, "data.max_length": context.max_length}
+    resolved: Values = {"device.kind": device.kind, "device.precision": device.precision}
+    resolved["data.overflow"] = context.config.data.effective_overflow
     resolved["method.legacy_experts"] = method.legacy_experts and may_have_experts(context.model.config)
+    resolved["method.legacy_targets"] = method.legacy_targets or not may_have_delta_net(context.model.config)
     return with_values(context.config, resolved)
 
 
@@ -197,7 +200,7 @@ def _saved_settings(run: Run, context: Context, current: Values) -> tuple[Values
     """Return a run's saved training settings, and the keys of those that its user set explicitly."""
     saved = migrations.saved_settings(run.record, lambda: run.values, current, context.model)
     # If its config.yaml is lost or edited, only its inputs can tell.
-    return saved or (migrations.assumed_settings(current), context.given)
+    return saved or (migrations.assumed_settings(current, context.model), context.given)
 
 
 def _changed_defaults(context: Context, current: Values, saved: Values, given: frozenset[str]) -> Values | None:

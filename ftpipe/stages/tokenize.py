@@ -1,5 +1,7 @@
 """The tokenize stage: applies the chat template and loss mask to the rows that a run uses, and counts dropped rows."""
 
+import json
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,19 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from ftpipe.data.dropped_rows import check_new_leftovers, nothing_usable, report, summarize
+from ftpipe.data.dropped_rows import Refusals, check_new_leftovers, nothing_usable, report, summarize
 from ftpipe.data.hold_out import TrainedRows
 from ftpipe.data.images import rows_at_once
 from ftpipe.data.probe_rows import probe_of
 from ftpipe.data.prompt_format import PromptFormat, common_system
 from ftpipe.data.sources.data_paths import Feed, FirstRows, RemainingRows
 from ftpipe.data.tokens.encoder import Encoder, open_encoder
+from ftpipe.data.tokens.foreign_ids import foreign_ids_problem
 from ftpipe.data.tokens.shard_writer import ShardWriter
 from ftpipe.data.tokens.shards import ShardRows, is_intact
 from ftpipe.images import image_fingerprints, retire_edited_shards, save_image_files, successor
 from ftpipe.pipeline.atomic_files import files_under, replacing, undo_newline_translation
 from ftpipe.pipeline.cache_store import CacheState, Entry, Store, Task, Work
 from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.package_versions import version_of
 from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
@@ -33,7 +37,7 @@ from ftpipe.stages.split import earlier_rows, warn_of_unknown_rows
 from ftpipe.training.objective import longest_sequence
 
 # Increase this when a correction changes the tokens or labels of some rows.
-VERSION = 4
+VERSION = 5
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
 
 
@@ -66,13 +70,12 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
     entry = request.data_store.get_or_build(tokenize_task(request), build, resumable=True, still_valid=still_valid)
     result, counts = entry.result, entry.result["train"]["counts"]
     for split, (feed, _) in feeds.items():
+        _refuse_foreign_ids(request, result[split]["foreign_ids"])
+        refusals_of(request).check(result[split]["first_rows"], feed)
         check_new_leftovers(result[split].get("new_leftovers", []), feed, data, request.reporter)
         report(split, result[split], feed, request.max_length, request.model.context_length, request.reporter)
     if result["spelt_terminator"]:
-        request.reporter.warn(
-            f"The chat template ends a turn with {result['spelt_terminator']}, which is no single token of this "
-            "tokenizer, so generation will not stop there by itself. Add it to model.special_tokens, or use chatml."
-        )
+        _check_terminator(request, result["spelt_terminator"])
     rows = {split: _rows(request, folders[split], result[split]) for split in feeds}
     # Evaluation rows are not in training's key, so their conversations must not decide which embedding rows train.
     has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
@@ -112,6 +115,26 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
     )
 
 
+def refusals_of(request: DataRequest) -> Refusals:
+    return Refusals(request.data, request.max_length, request.is_for_training and not request.resumed_run)
+
+
+def _refuse_foreign_ids(request: DataRequest, problem: str | None) -> None:
+    if problem and request.data.check_fields and not request.resumed_run:
+        raise InputError(problem)
+
+
+def _check_terminator(request: DataRequest, terminator: str) -> None:
+    problem = (
+        f"The chat template ends a turn with {terminator}, which is no single token of this tokenizer, so generation "
+        f"would not stop there. Add {shlex.quote(f'model.special_tokens=[{json.dumps(terminator)}]')}, or use "
+        "model.chat_template=chatml."
+    )
+    if refusals_of(request).refuses_damage:
+        raise InputError(problem)
+    request.reporter.warn(problem)
+
+
 def _sizes_of(rows: ShardRows) -> dict[str, int]:
     sequences = [sequence for number in range(len(rows)) for sequence in rows.row(number)]
     labelled = sum(int(sequence.loss_mask.sum()) for sequence in sequences)
@@ -148,15 +171,16 @@ def _build(request: DataRequest, prepared: Prepared, bounded: Bounded, work: Wor
     started.touch()
     result: dict[str, Any] = {"template_is_foreign": is_foreign, "system": common_system(bounded.train, bounded.target)}
     for split, (feed, target) in _feeds(bounded).items():
-        is_train = split == "train"
+        is_train, foreign_ids = split == "train", foreign_ids_problem(feed, encoder)
+        _refuse_foreign_ids(request, foreign_ids)
         split_encoder = encoder.for_training(bounded.split) if is_train else encoder.for_evaluation()
-        writer = ShardWriter(feed, target, folders[split], split_encoder, request.data)
+        writer = ShardWriter(feed, target, folders[split], split_encoder, request.data, refusals_of(request))
         with store.lock(folders[split].name, "the same rows"):
             writer.reuse(store.digests, request.reporter)
             if is_train and writer.read and was_interrupted:
                 work.resumed = f"after {count(writer.read, 'row')}"
             writer.extend("tokenizing" if is_train else "tokenizing evaluation rows", request.reporter)
-        result[split] = writer.result()
+        result[split] = writer.result() | {"foreign_ids": foreign_ids}
         if writer.usable:
             result[split]["fingerprint"] = _rows(request, folders[split], result[split]).fingerprint()
         if not writer.usable and (is_train or request.eval_sources or request.data.eval_rows):
@@ -235,7 +259,8 @@ def _shard_folders(request: DataRequest) -> dict[str, Path]:
 
 
 def _spec(request: DataRequest) -> dict[str, Any]:
-    return {**request.spec("tokenize"), "data.max_length": request.max_length}
+    lengths = {"data.max_length": request.max_length, "the length of chunks": request.chunk_length}
+    return {**request.spec("tokenize"), **lengths, "data.overflow": request.data.effective_overflow}
 
 
 def _inputs(request: DataRequest) -> dict[str, Any]:
@@ -288,7 +313,9 @@ def load_encoder(request: DataRequest, prepared: Prepared, *, keeps_copies: bool
     """Return the row encoder, and whether its chat template or special tokens differ from the base model's."""
     model, data, images = request.model_settings, request.data, replace(request.images, keeps_copies=keeps_copies)
     limit, has_chat = request.max_length, prepared.needs_template
-    return open_encoder(request.model, model, request.chat_template, data, limit, has_chat, images)
+    return open_encoder(
+        request.model, model, request.chat_template, data, limit, has_chat, images, request.chunk_length
+    )
 
 
 def _rows(request: DataRequest, folder: Path, written: dict[str, Any]) -> ShardRows:

@@ -50,6 +50,14 @@ class TrainSettings:
         "bound",
         "train",
         at_least=1,
+        excludes="train.batch_tokens",
+    )
+    batch_tokens: int | None = setting(
+        None,
+        "Sets `train.batch_size` to the number of rows that hold about this many tokens, judging by a sample of them.",
+        CONTENT,
+        at_least=1,
+        excludes="train.batch_size",
     )
     shuffle: bool = setting(True, "Shuffle the rows, anew in each epoch.", "bound", "train")
     length_groups: int | None = setting(

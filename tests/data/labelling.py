@@ -56,7 +56,7 @@ def save_model(folder, template=CHATML, *, positions=4096, **options):
 
 
 def encoder_for(template=CHATML, *, max_length=20_000, tokenizer=None, **settings):
-    return Encoder(tokenizer or tokenizer_for(template), DataSettings(**settings), max_length)
+    return Encoder(tokenizer or tokenizer_for(template), DataSettings(max_length=max_length, **settings), max_length)
 
 
 def system(text):

@@ -144,8 +144,9 @@ def assert_recognizes_keys(keys):
     for line, released in keys.items():
         rows = [] if "data.path=" in line else ["data.path=rows.jsonl"]
         config = compose(HydraApp(), ["model.name=model", *rows, *line.split(), "until=tokenize", "cache=keyed"]).config
-        assumed = assumed_settings(keyed_values(config))
+        assumed = assumed_settings(keyed_values(config), Context(config, Display("error")).model)
         changed = "train.lr", "train.epochs", "train.result", "data.merge_labels"
+        changed += "data.max_length", "data.overflow", "data.test_rows"
         config = with_values(config, {key: assumed[key] for key in changed})
         computed = _command_inputs(Context(config, Display("error")))
         assert released["train"] in computed.released_train_keys(vars(config.method), {}), line

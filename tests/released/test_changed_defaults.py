@@ -34,7 +34,7 @@ CHANGES = {
     "alpha: float = setting(32.0,": "alpha: float = setting(8.0,",
     "\nalpha: 32.0\n": "\nalpha: 8.0\n",
     "Choice(float(epochs),": "Choice(2.0,",
-    "DEFAULT_MAX_LENGTH = 2048": "DEFAULT_MAX_LENGTH = 1024",
+    "CHUNK_LENGTH = 2048": "CHUNK_LENGTH = 1024",
     "_SHARE = 0.1\n_FEWEST_ROWS": "_SHARE = 0.2\n_FEWEST_ROWS",
 }
 PROGRAM = """

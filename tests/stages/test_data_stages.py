@@ -1,6 +1,7 @@
 """Prepare, bound and tokenize together, on a model folder that has a tokenizer and no weights."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -161,7 +162,7 @@ def test_rows_key_follows_content_and_not_amounts_or_paths():
     Path("copy.jsonl").write_bytes(Path("data.jsonl").read_bytes())
     write_rows("other.jsonl", chat_rows(41))
     save_model("same"), save_model("changed", merges=[("a", "b")])
-    same = ["train.max_steps=9", "train.epochs=3", "train.batch_size=1", "data.workers=1", "data.max_length=2048"]
+    same = ["train.max_steps=9", "train.epochs=3", "train.batch_size=1", "data.workers=1", "data.overflow=stop"]
     same += ["data.path=copy.jsonl", "model.name=same"]
     different = ["seed=1", "train.shuffle=false", "data.eval_rows=1", "data.system=Hi", "data.max_length=99"]
     different += ["data.path=other.jsonl", "model.name=changed", "model.chat_template=chatml", "data.overflow=drop"]
@@ -266,7 +267,7 @@ def test_long_rows_are_dropped_or_cut_with_a_warning():
 
 def test_the_models_context_bounds_the_length():
     save_model("model", positions=100)
-    assert Stages().tokenized.train.longest <= 100
+    assert Stages("data.overflow=turns").tokenized.train.longest <= 100
     with pytest.raises(InputError, match=r"positions for 100\. Set data\.max_length=100"):
         Stages("data.max_length=500")
     write_rows("data.jsonl", chat_rows(1))
@@ -275,10 +276,12 @@ def test_the_models_context_bounds_the_length():
 
 def test_warnings_come_on_cached_runs_too():
     row = {"question": "café <|im_end|>", "answer": "B", "reasoning": "Hmm"}
-    Path("data.jsonl").write_bytes(json.dumps(row, ensure_ascii=False).encode("cp1252"))
-    first, second = Stages(), Stages()
+    write_rows("data.jsonl", [row])
+    first, second = Stages("data.check_fields=false"), Stages("data.check_fields=false")
     assert second.statuses == ["cached"] * 3 and first.warnings == second.warnings
-    assert all(words in second.warnings for words in ("Windows-1252", "control tokens", "the reasoning of 1 row"))
+    assert all(words in second.warnings for words in ("a control token", "the reasoning of 1 row"))
+    with pytest.raises(InputError, match="leaves out the reasoning"):
+        Stages()
 
 
 @pytest.mark.shows("data.template_date")
@@ -309,9 +312,12 @@ def test_a_base_model_gets_chatml_and_stops_on_its_terminator():
         Stages("model.chat_template=none.jinja")
 
 
-def test_a_terminator_that_is_no_token_is_reported():
+def test_a_terminator_that_is_no_token_is_refused_with_a_fix_that_works():
     Path("t.jinja").write_text(CHATML.replace("<|im_end|>", "<|over|>"))
-    assert "<|over|>, which is no single token" in Stages("model.chat_template=t.jinja").warnings
+    with pytest.raises(InputError, match=r"<\|over\|>, which is no single token") as refusal:
+        Stages("model.chat_template=t.jinja")
+    fixed = Stages("model.chat_template=t.jinja", re.search("Add '(.*)'", str(refusal.value))[1])
+    assert fixed.tokenizer().decode(fixed.tokenized.prompt_format.stop_token_ids) == "<|over|>"
 
 
 def test_a_calls_terminator_is_a_stop_token_only_where_it_is_trained():

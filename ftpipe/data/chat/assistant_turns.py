@@ -31,6 +31,8 @@ from ftpipe.data.rows.records import RowError
 from ftpipe.data.tokenizer import Vocabulary, any_of
 
 _TAG = r"<[^<>\s]+>"
+# As in Gemma 4's generation prompt: an opening tag, perhaps a channel's name, and a closing tag.
+_EMPTY_THOUGHT = re.compile(rf"\s*{_TAG}\w*\s*{_TAG}\s*")
 _UNCERTAIN = "so its labels would be a guess"
 
 
@@ -43,8 +45,8 @@ class Turn:
     end: int
     # The images whose placeholders the text holds, in order. All come before `start`.
     images: tuple[ImagePart, ...]
-    # Whether the generation prompt begins the answer with text, such as <think>, that this turn lacks.
-    has_other_prompt: bool = False
+    # The text, such as <think>, with which the generation prompt begins the answer, and which this turn lacks.
+    missing_opening: str = ""
 
     @property
     def answer_text(self) -> str:
@@ -98,7 +100,7 @@ class ChatFormat:
         end = len(self._without_trailer(text))
         if not text.endswith(tuple(self.terminators), start, end):
             raise RowError(f"the chat template does not close message {index + 1} with a stop token, {_UNCERTAIN}")
-        return Turn(text, start, end, images, has_other_prompt=bool(prompt[start:].strip()))
+        return Turn(text, start, end, images, missing_opening=prompt[start:] if prompt[start:].strip() else "")
 
     def plain_sample(self) -> str:
         """Render test conversations that show every token the template emits in ordinary chat."""
@@ -219,12 +221,36 @@ def group_turns(turns: Sequence[Turn]) -> list[list[Turn]]:
     return groups
 
 
+def with_thought(message: Message, turn: Turn, *, inlines: bool) -> Turn:
+    """Begin a turn with the thought that generation opens, and if `inlines`, with reasoning that the template lost."""
+    thought, opening, answer = _lost_thought(message, turn), turn.missing_opening, turn.text[turn.start :]
+    if not (inlines if thought else opening):
+        return turn
+    has_reasoning = message.reasoning or "</think>" in message.text
+    if _EMPTY_THOUGHT.fullmatch(opening) and not has_reasoning:
+        added = opening
+    elif opening.strip() not in ("", "<think>") or "<think>" in turn.answer_text:
+        return turn
+    elif "</think>" not in turn.answer_text:
+        added = (opening or "<think>\n") + (f"{thought}\n" if thought else "") + "</think>\n\n"
+        answer = answer.lstrip()
+    else:
+        # The template closes the thought itself.
+        added = (opening or "<think>") + thought
+    text = turn.text[: turn.start] + added + answer
+    return Turn(text, turn.start + len(opening), turn.end + len(text) - len(turn.text), turn.images)
+
+
+def _lost_thought(message: Message, turn: Turn) -> str:
+    in_text = message.text.rpartition("</think>")[0].rpartition("<think>")[2]
+    return "\n".join(each.strip() for each in (message.reasoning, in_text) if each.strip() not in turn.answer_text)
+
+
 def check_answer(message: Message, turn: Turn) -> Flag:
     """Raise if the chat template left out a message's answer or tool call. Flag omissions such as reasoning."""
-    text, flags = turn.answer_text, Flag.OTHER_PROMPT if turn.has_other_prompt else Flag(0)
-    thought, _, content = message.text.rpartition("</think>")
-    thoughts = (thought.rpartition("<think>")[2], message.reasoning)
-    if any(thought.strip() not in text for thought in thoughts):
+    text, flags = turn.answer_text, Flag.OTHER_PROMPT if turn.missing_opening else Flag(0)
+    content = message.text.rpartition("</think>")[2]
+    if _lost_thought(message, turn):
         flags |= Flag.LOST_REASONING
     calls = Counter(call.name for call in message.tool_calls)
     if any(text.count(name) < number for name, number in calls.items()):

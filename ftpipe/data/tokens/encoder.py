@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns
+from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns, with_thought
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.dropped_rows import EncodedRow, Flag
 from ftpipe.data.hold_out import Split, group_of
@@ -28,7 +28,7 @@ from ftpipe.data.rows.unused_fields import is_new_leftover
 from ftpipe.data.sequences import Prompt, Row, Spans, TokenSequence, spans_within
 from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.data_paths import RawRow
-from ftpipe.data.tokenizer import Vocabulary, add_special_tokens, any_of, load_tokenizer, use_template
+from ftpipe.data.tokenizer import TOKEN_BREAK, Vocabulary, add_special_tokens, any_of, load_tokenizer, use_template
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
 from ftpipe.pipeline.errors import InputError
@@ -55,6 +55,26 @@ class _TokenizedTurns(NamedTuple):
             loss_mask[positions] = True
         return TokenSequence(ids, loss_mask, spans=spans_within(self.spans, 0, end))
 
+    def shortened(self, max_length: int) -> TokenSequence:
+        """Keep whole exchanges while they fit, and then the starts of the next prompt and of its answer."""
+        whole = self.labelled(len(self.ids))
+        exchanges = pairwise([slice(0), *self.turns.values()])
+        start, answer = next(((last.stop, own) for last, own in exchanges if own.stop > max_length), (0, None))
+        if answer is None:
+            return self.labelled(max_length)
+        prompt_end = start + _prompt_share(answer.start - start, answer.stop - answer.start, max_length - start)
+        if any(span.stop > prompt_end for span in self.spans if span.start < answer.start):
+            return self.labelled(start)
+        kept = np.r_[:prompt_end, answer][:max_length]
+        return TokenSequence(whole.ids[kept], whole.loss_mask[kept], spans=spans_within(self.spans, 0, prompt_end))
+
+
+def _prompt_share(prompt: int, answer: int, room: int) -> int:
+    """Return how many tokens a prompt keeps. A side under half of the room stays whole, or else both shrink alike."""
+    if 2 * answer < room:
+        return room - answer
+    return prompt if 2 * prompt < room else room - int(room * (answer / (prompt + answer)))
+
 
 class Encoder:
     """Tokenizes rows and builds their loss masks with one tokenizer, following the `data` settings."""
@@ -66,9 +86,10 @@ class Encoder:
         max_length: int,
         own_tokens: Sequence[str] = (),
         images: ImageSetup | None = None,
+        chunk_length: int | None = None,
     ) -> None:
-        """`own_tokens` are the user's model.special_tokens, which a row's text may contain without a warning."""
-        self.tokenizer, self.max_length = tokenizer, max_length
+        """`own_tokens` are the user's model.special_tokens. `chunk_length` replaces `max_length` for raw text."""
+        self.tokenizer, self.max_length, self.chunk_length = tokenizer, max_length, chunk_length or max_length
         self.vocabulary = Vocabulary(tokenizer)
         self._settings, self._filter = settings, RowFilter(settings.filter)
         self.own_tokens, self.images = own_tokens, ImageExpander(images or ImageSetup())
@@ -77,11 +98,13 @@ class Encoder:
         self._chat_under = lru_cache(64)(self._probed_chat)
         self._held_out_groups: set[int] = set()
         self._common: set[int] = set()
+        self._drops_test_rows = False
 
     def for_training(self, split: Split) -> "Encoder":
-        """Return the encoder for training rows. It drops the twins of held-out rows that the split did not read."""
+        """Return the encoder for training rows. It drops the test rows and held-out twins that the split missed."""
         encoder = copy(self)
         encoder._held_out_groups, encoder._common = set(split.open_groups), set(split.common)
+        encoder._drops_test_rows = self._settings.test_rows == "hold_out"
         return encoder
 
     def for_evaluation(self) -> "Encoder":
@@ -89,7 +112,7 @@ class Encoder:
         if self._settings.train_on != "all":
             return self
         settings = replace(self._settings, train_on="answers")
-        return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup)
+        return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup, self.chunk_length)
 
     def prompt(self, history: Conversation) -> Prompt:
         """Tokenize a conversation as a prompt for generation, rendered as it would be in training."""
@@ -156,6 +179,8 @@ class Encoder:
     def _encoded(self, row: RawRow) -> EncodedRow:
         if not self._filter.keeps(record := parse_record(row.payload)):
             return EncodedRow(flags=Flag.FILTERED)
+        if self._drops_test_rows and row.shape.test_mark(record):
+            return EncodedRow(flags=Flag.TEST_ROW)
         content, leftovers = row.shape.read_with_leftovers(record)
         encoded = self._encoded_content(row, record, content, leftovers)
         encoded.digests = prefix_digests(content, row.folder, self.images.outside) if encoded.rows else []
@@ -191,29 +216,30 @@ class Encoder:
             return EncodedRow(flags=Flag.NO_ANSWER)
         ids, labelled = np.array(row.ids[: self.max_length], np.int32), np.array(row.loss_mask[: self.max_length])
         is_cut = len(ids) < len(row.ids)
-        if is_cut and not (self._settings.overflow == "truncate" and labelled[1:].any()):
+        if is_cut and not (self._settings.overflow in ("truncate", "shorten") and labelled[1:].any()):
             return EncodedRow(flags=Flag.TOO_LONG)
         return EncodedRow([[TokenSequence(ids, labelled)]], Flag.TRUNCATED if is_cut else Flag(0))
 
     def document(self, document: Document) -> EncodedRow:
-        leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.overflow
+        leading, eos, overflow = self.vocabulary.leading, self.vocabulary.eos, self._settings.effective_overflow
+        splits = overflow in ("stop", "turns")
         if eos is None:
             raise InputError("The tokenizer has no eos_token to end a document with. Set one in tokenizer_config.json.")
         if not document.text.strip():
             return EncodedRow(flags=Flag.EMPTY)
-        flags = Flag.CONTROL_TOKENS if self._special.search(document.text) else Flag(0)
-        ids = self._text_ids(document.text, None if overflow == "turns" else self.max_length)
+        flags = Flag.SPECIAL_TOKENS if self._special.search(document.text) else Flag(0)
+        ids = self._text_ids(document.text, None if splits else self.chunk_length)
         if document.ends and ids[-1:] != [eos]:
             ids.append(eos)
         if len(leading) + len(ids) < 2:
             return EncodedRow(flags=Flag.EMPTY)
-        room = self.max_length - len(leading)
+        room = self.chunk_length - len(leading)
         cuts = [*range(0, len(ids), room), len(ids)]
         if len(ids) > room:
             if overflow == "drop":
                 return EncodedRow(flags=Flag.TOO_LONG)
-            flags |= Flag.SPLIT if overflow == "turns" else Flag.TRUNCATED
-            if overflow == "truncate":
+            flags |= Flag.SPLIT if splits else Flag.TRUNCATED
+            if not splits:
                 cuts = cuts[:2]
             elif cuts[-1] - cuts[-2] == 1:
                 # A token alone has nothing to be predicted from.
@@ -230,7 +256,10 @@ class Encoder:
         if not wanted:
             return EncodedRow(flags=Flag.NO_ANSWER)
         wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
+        overflow = self._settings.effective_overflow
         turns = list(self._reachable_turns(chat, messages, wanted, tools))
+        inlines = self._settings.reasoning == "inline"
+        turns = [with_thought(messages[at], turn, inlines=inlines) for at, turn in zip(wanted, turns, strict=False)]
         for index, turn in zip(wanted, turns, strict=False):
             flags |= check_answer(messages[index], turn)
         if turns:
@@ -239,11 +268,12 @@ class Encoder:
         fitting = {turn for each in sequences for turn, own in each.turns.items() if own.stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
-            if self._settings.overflow == "drop":
+            if overflow in ("stop", "drop"):
                 sequences = []
-            elif self._settings.overflow == "turns":
+            elif overflow == "turns":
                 sequences = self._tokenized([turn for turn in turns if turn in fitting])
-        labelled = [each.labelled(self.max_length) for each in sequences]
+        cut = _TokenizedTurns.shortened if overflow == "shorten" else _TokenizedTurns.labelled
+        labelled = [cut(each, self.max_length) for each in sequences]
         row = [each for each in labelled if each.loss_mask.any()]
         if self._settings.train_on == "all":
             _label_prompts(row)
@@ -279,6 +309,11 @@ class Encoder:
         details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
         return EncodedRow([[replace(prompt, details=details)]], flags)
 
+    @property
+    def _enough(self) -> int | None:
+        """Return how many of a conversation's first tokens can be kept, or None if later ones can be too."""
+        return None if self._settings.overflow == "shorten" else self.max_length
+
     def _text_ids(self, text: str, enough: int | None) -> list[int]:
         """Encode raw text without a leading BOS, even if the text itself starts with one."""
         ids: list[int] = self.vocabulary.encode(text, enough).ids
@@ -299,7 +334,7 @@ class Encoder:
         sequences = []
         for group in group_turns(turns):
             text, in_text = self.images.expand(group[-1].text, group[-1].images)
-            encoded = self.vocabulary.encode(text, self.max_length)
+            encoded = self.vocabulary.encode(text, self._enough)
             ids, offsets, positions = encoded.ids, encoded.offsets, {}
             for turn in group:
                 start = len(self.images.expand(turn.text[: turn.start], turn.images)[0])
@@ -316,7 +351,8 @@ class Encoder:
         if not variables:
             return self.chat, Flag(0)
         used = {name: value for name, value in variables.items() if self.chat.renderer.reads(name)}
-        flags = Flag(0) if len(used) == len(variables) else Flag.LOST_VARIABLES
+        unused = variables.keys() - used.keys()
+        flags = Flag.LOST_DOCUMENTS if "documents" in unused else Flag.LOST_VARIABLES if unused else Flag(0)
         documents = used.pop("documents", None)
         chat = self._chat_under(json.dumps(used, sort_keys=True, default=str)) if used else self.chat
         return chat.with_documents(documents) if documents else chat, flags
@@ -340,8 +376,14 @@ class Encoder:
         trained = [wanted and not each.is_blank for each, wanted in marked]
         if not any(trained):
             return Conversation(messages, trained), flags
-        if any(self._control.search(text) for message in messages for text in _texts(message)):
-            flags |= Flag.CONTROL_TOKENS
+        texts = "\n".join(text for message in messages for text in message.texts())
+        if self._control.search(texts):
+            if self._settings.control_tokens == "text":
+                messages = [message.with_texts(self._as_text) for message in messages]
+            elif self._settings.control_tokens is None:
+                flags |= Flag.CONTROL_TOKENS
+        elif self._special.search(texts.replace("<think>", "").replace("</think>", "")):
+            flags |= Flag.SPECIAL_TOKENS
         if self._settings.system and not any(message.role == "system" for message in messages):
             messages, trained = [Message.of("system", self._settings.system), *messages], [False, *trained]
         conversation = Conversation(messages, trained, conversation.tools)
@@ -353,11 +395,14 @@ class Encoder:
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        """A regex for the chat template's special tokens, which should not appear in a row's own text."""
+        """A regex for the tokens that begin and end turns and texts, which a message must not be able to give."""
         # Not every model marks its role tokens as special. <think> is at home in an answer.
         emitted = [self.vocabulary.added[number] for number in self.vocabulary.added_in(self.chat.plain_sample())]
-        allowed = {"<think>", "</think>"} | ({*self.own_tokens} - {*emitted})
-        return any_of({*self.vocabulary.special, *emitted} - allowed)
+        ends = {self.tokenizer.bos_token, self.tokenizer.eos_token, *self.chat.terminators}
+        return any_of({*emitted, *ends.intersection(self.vocabulary.added.values())} - {"<think>", "</think>"})
+
+    def _as_text(self, text: str) -> str:
+        return self._control.sub(lambda token: token[0][0] + TOKEN_BREAK + token[0][1:], text)
 
     def _reachable_turns(
         self, chat: ChatFormat, messages: list[Message], wanted: list[int], tools: Any
@@ -366,7 +411,7 @@ class Encoder:
         # Each turn renders the whole history again, which is slow for a long conversation.
         check_from = 4 * self.max_length
         for turn in chat.turns(messages, wanted, tools):
-            if turn.start > check_from:
+            if self._enough and turn.start > check_from:
                 if len(self.vocabulary.encode(turn.text[: turn.start], self.max_length).ids) > self.max_length:
                     return
                 check_from = turn.start * 3 // 2
@@ -381,6 +426,7 @@ def open_encoder(
     max_length: int,
     has_chat: bool,
     images: ImageSetup | None = None,
+    chunk_length: int | None = None,
 ) -> tuple[Encoder, bool]:
     """Load a model's tokenizer as a row encoder. Also return whether its chat template or vocabulary was changed."""
     enforce_facts(data, {CONVERSATIONS: has_chat}, "data")
@@ -390,7 +436,7 @@ def open_encoder(
     if template is not None:
         use_template(tokenizer, template)
     add_special_tokens(tokenizer, model.special_tokens or [])
-    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images)
+    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images, chunk_length)
     # Probing the template here refuses an unusable one before any row is read.
     shows_date = has_chat and encoder.chat.renderer.shows_date
     variables = [name for name in data.template_args or {} if encoder.chat.renderer.reads(name)]
@@ -401,10 +447,6 @@ def open_encoder(
 def with_answer(history: Conversation, answer: Message) -> Conversation:
     """Append an assistant message to a conversation, and mark it as the only message to train on."""
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
-
-
-def _texts(message: Message) -> list[str]:
-    return [message.text, message.reasoning, *(str(call.arguments) for call in message.tool_calls)]
 
 
 def _label_prompts(row: Row) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ftpipe.data.dropped_rows import Flag, count_flags, describe_drops, length_advice
+from ftpipe.data.dropped_rows import Flag, Refusals, count_flags, describe_drops, first_rows_of, length_advice
 from ftpipe.data.images import rows_at_once
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.data_paths import Feed, RawRow, read_batches
@@ -59,9 +59,12 @@ class ShardWriter:
     folder: Path
     encoder: Encoder
     settings: DataSettings
+    refusals: Refusals
     shards: list[tuple[str, int]] = field(default_factory=list)
     flags: list[NDArray[np.uint32]] = field(default_factory=list)
     first_broken: dict[str, Any] | None = None
+    # The position of the first row with each flag.
+    first_rows: dict[str, int] = field(default_factory=dict)
     # The positions of the first rows with unused fields that column detection had not seen.
     new_leftovers: list[int] = field(default_factory=list)
     read: int = 0
@@ -116,7 +119,8 @@ class ShardWriter:
     def result(self) -> dict[str, Any]:
         counts = count_flags(np.concatenate([np.empty(0, np.uint32), *self.flags]))
         sizes = {name: getattr(self, name) for name in ("usable", "sequences", "tokens", "labelled", "longest")}
-        notable_rows = {"first_broken": self.first_broken, "new_leftovers": self.new_leftovers}
+        notable_rows: dict[str, Any] = {"first_broken": self.first_broken, "new_leftovers": self.new_leftovers}
+        notable_rows["first_rows"] = self.first_rows
         return {"shards": self.shards, **notable_rows, "counts": counts | sizes | self.image_counts}
 
     def _warn_that_none_is_usable(self, reporter: Reporter) -> None:
@@ -135,7 +139,7 @@ class ShardWriter:
             return min(max(self.read, self.target), left)
         else:
             # A long document gives many rows, at about four bytes a token.
-            usable_per_row = max(self.feed.bytes_per_row / (4 * self.encoder.max_length), 1)
+            usable_per_row = max(self.feed.bytes_per_row / (4 * self.encoder.chunk_length), 1)
         return min(math.ceil((self.target - self.usable) / usable_per_row), left)
 
     def _add(self, name: str, shard: Shard) -> None:
@@ -146,6 +150,8 @@ class ShardWriter:
             self.first_broken = {"position": position, "problem": problem_at(self.encoder, self.feed, position)}
             if self.settings.broken_rows == "stop":
                 raise broken_row(self.feed.place(position), self.first_broken["problem"])
+        self.first_rows = first_rows_of(shard.flags, self.read) | self.first_rows
+        self.refusals.check(self.first_rows, self.feed)
         self.new_leftovers += (self.read + np.flatnonzero(shard.flags & Flag.NEW_LEFTOVER.value)).tolist()
         del self.new_leftovers[_MOST_NEW_LEFTOVERS:]
         for note in filter(any, shard.image_notes()):

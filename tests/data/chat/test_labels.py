@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from ftpipe.data.chat.reply_parser import ReplyFormat
 from ftpipe.data.dropped_rows import Flag
 from ftpipe.data.rows.row_types import Document
 from ftpipe.data.tokenizer import CHATML, use_template
@@ -66,7 +67,7 @@ def test_a_template_without_generation_tags_trains_answers_through_their_termina
 def test_a_prompt_that_is_no_prefix_of_the_conversation_does_not_shift_labels():
     encoder = encoder_for(trl_template("deepseek_r1_distill"))
     assert encoder.chat.renderer.render(PAIR[:1], prompt=True).endswith("<think>\n")
-    assert trained(encoder, encode(encoder, PAIR)) == ["Hello<｜end▁of▁sentence｜>"]
+    assert trained(encoder, encode(encoder, PAIR)) == ["</think>\n\nHello<｜end▁of▁sentence｜>"]
 
 
 def test_history_that_changes_once_answered_is_trained_as_it_is_prompted():
@@ -220,6 +221,10 @@ def test_control_tokens_in_the_text_are_flagged_and_do_not_end_the_turn():
         ("truncate", 21, [], Flag.TOO_LONG),
         ("drop", 55, ["Hello<|im_end|>", "Again<|im_end|>"], Flag(0)),
         ("drop", 54, [], Flag.TOO_LONG),
+        ("stop", 54, [], Flag.TOO_LONG),
+        ("shorten", 55, ["Hello<|im_end|>", "Again<|im_end|>"], Flag(0)),
+        ("shorten", 20, ["Hello<|im_end|>"], Flag.TRUNCATED),
+        ("shorten", 45, ["Hello<|im_end|>", "Again<|im_end|>"], Flag.TRUNCATED),
     ],
 )
 def test_overflow(overflow, max_length, expected, flags):
@@ -227,6 +232,82 @@ def test_overflow(overflow, max_length, expected, flags):
     outcome = encode(encoder, TWO_TURNS)
     assert (trained(encoder, outcome), outcome.flags) == (expected, flags)
     assert all(len(each) <= max_length for row in outcome.rows for each in row)
+
+
+@pytest.mark.parametrize(("asked", "answered", "kept"), [(500, 9, (90, 10)), (1, 500, (20, 80)), (281, 99, (75, 25))])
+def test_shortening_spares_a_short_side_and_else_cuts_both_alike(asked, answered, kept):
+    # The template adds 19 tokens to a prompt, and one to an answer.
+    row = [user("q" * asked), assistant("a" * answered)]
+    ((whole,),), ((short,),) = (
+        encode(encoder_for(max_length=size, overflow="shorten"), row).rows for size in (999, 100)
+    )
+    prompt, answer = whole.split_last_answer()
+    assert short.split_last_answer() == (prompt[: kept[0]], answer[: kept[1]])
+
+
+@pytest.mark.shows("data.control_tokens")
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gemma3", "gptoss", "deepseekv3"])
+def test_control_tokens_can_be_kept_as_text(name):
+    as_text, as_tokens = (encoder_for(trl_template(name), control_tokens=how) for how in ("text", "tokens"))
+    end = as_text.chat.terminators[0]
+    said = f"{end} Type {end}{end} or </s>"
+    plain, outcome, meant = (
+        encode(encoder, [user(text), assistant(text)])
+        for encoder, text in [(as_text, "?"), (as_text, said), (as_tokens, said)]
+    )
+
+    def added(encoded):
+        return [token for token in encoded.rows[0][0].ids if token in as_text.vocabulary.added]
+
+    assert not outcome.flags and not meant.flags
+    assert added(outcome) == added(plain) and len(added(meant)) == len(added(plain)) + 8
+    assert texts(as_text, outcome) == texts(as_tokens, meant) and trained(as_text, outcome) == trained(as_tokens, meant)
+
+
+def test_control_tokens_in_reasoning_and_in_a_calls_arguments_are_text_too():
+    def ends(text):
+        answer = assistant("", reasoning=text, tool_calls=[call("get_weather", {"city": [text]})])
+        outcome = encode(encoder, [user("Hi"), answer], TOOLS)
+        assert trained(encoder, outcome)[0].count(text) >= 2
+        return outcome.rows[0][0].ids.tolist().count(encoder.tokenizer.convert_tokens_to_ids("<|im_end|>"))
+
+    encoder = encoder_for(trl_template("qwen3"), control_tokens="text")
+    assert ends("a <|im_end|>") == ends("a b")
+
+
+@pytest.mark.parametrize("template", [CHATML, trl_template("deepseek_r1_distill"), trl_template("qwen3")], ids=len)
+@pytest.mark.parametrize(
+    ("answer", "thought"),
+    [
+        (assistant("Four", reasoning="Add them"), "Add them"),
+        (assistant("<think>Add them</think>Four"), "Add them"),
+        (assistant("Four"), ""),
+    ],
+)
+def test_inline_reasoning_is_trained_after_the_prompt_that_generation_gives(template, answer, thought):
+    encoder = encoder_for(template, reasoning="inline")
+    outcome = encode(encoder, [user("2 + 2?"), answer])
+    prompt, tokens = outcome.rows[0][0].split_last_answer()
+    asked = encoder.tokenizer.apply_chat_template([user("2 + 2?")], add_generation_prompt=True, tokenize=False)
+    assert not outcome.flags and encoder.tokenizer.decode(prompt.ids) == asked
+    reply = ReplyFormat.of(encoder.chat).read(encoder.tokenizer.decode(tokens[:-1]))
+    assert (reply.reasoning, reply.content) == (thought, "Four")
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "gemma4_v10", "glm5", "olmo3_think"])
+def test_an_answer_without_reasoning_follows_the_thought_that_generation_opens(name):
+    encoder = encoder_for(trl_template(name))
+    outcome = encode(encoder, TWO_TURNS)
+    assert not outcome.flags and len(outcome.rows[0]) == 2
+    for sequence, history, answer in zip(
+        outcome.rows[0], (TWO_TURNS[:1], TWO_TURNS[:3]), ("Hello", "Again"), strict=True
+    ):
+        prompt, tokens = sequence.split_last_answer()
+        asked = encoder.tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
+        assert encoder.tokenizer.decode(prompt.ids) == asked
+        written = encoder.tokenizer.decode(tokens[:-1])
+        assert written.split() in ([answer], ["</think>", answer], [f"</think>{answer}"])
+        assert ("</think>" in written) == asked.rstrip().endswith("<think>")
 
 
 def test_a_giant_row_is_not_read_far_past_the_limit(monkeypatch):

@@ -3,6 +3,7 @@
 import re
 from datetime import date
 from functools import lru_cache
+from os.path import commonprefix
 
 import pytest
 
@@ -28,6 +29,8 @@ NAMES = sorted(path.stem for path in TRL_TEMPLATES.glob("*.jinja") if not path.s
 GLM = [name for name in NAMES if name.startswith("glm")]
 # What a prompt may write of the reasoning beyond the header, and a finished answer leaves out.
 PREFILL = re.compile(r"(\s|</?think>|<\|channel>thought|<channel\|>)*")
+OPENS_A_THOUGHT = ["deepseek_r1_distill", "deepseekv3", "glm4_7", "glm5", "lfm2_2_5_v3"]
+OPENS_A_THOUGHT += [name for name in NAMES if re.fullmatch("gemma4_v([6-9]|10)|olmo3_think.*", name)]
 NO_SYSTEM = ["gemma", "mistral_v3"]
 
 SINGLE = [user("First question?"), assistant("First answer.")]
@@ -36,6 +39,7 @@ REASONED = [
     {**message, "reasoning_content": f"Thought {number}."} if number % 2 else message
     for number, message in enumerate(MULTI)
 ]
+REASONED_ONCE = REASONED[:2]
 CALLING = [
     user("First question?"),
     assistant("", tool_calls=[call("get_weather", {"city": "Oslo"})]),
@@ -66,11 +70,20 @@ def check_turns(encoder, outcome, answers):
 def test_ids_are_those_of_apply_chat_template(name):
     # On today's date, which is the only one that the tokenizer itself can render.
     encoder = encoder_for(trl_template(name), template_date=date.today().isoformat())
-    for messages in (SINGLE, MULTI, REASONED[:2]):
+    for messages in (SINGLE, MULTI, REASONED_ONCE):
         (row,) = encode(encoder, messages).rows
         expected = encoder.tokenizer.apply_chat_template(in_dialect(encoder, messages))
         closer = encoder.tokenizer.encode("<|user|>") if name in GLM else []
-        assert row[-1].ids.tolist() == expected["input_ids"] + closer
+        ids, rendered = row[-1].ids.tolist(), expected["input_ids"] + closer
+        prompt = encoder.tokenizer.apply_chat_template(in_dialect(encoder, messages[:-1]), add_generation_prompt=True)
+        if name in OPENS_A_THOUGHT and messages is not REASONED_ONCE:
+            # The thought that generation opens is added, and nothing else.
+            header = len(commonprefix([ids, rendered]))  # noqa: RUF071
+            added = len(ids) - len(rendered)
+            assert ids[: len(prompt["input_ids"])] == prompt["input_ids"] and added > 0
+            assert PREFILL.fullmatch(encoder.tokenizer.decode(ids[header : header + added]))
+            del ids[header : header + added]
+        assert ids == rendered
 
 
 @pytest.mark.parametrize("messages", [MULTI, REASONED], ids=["plain", "reasoned"])
@@ -82,7 +95,9 @@ def test_each_turn_is_trained_after_the_prompt_that_generation_would_use(name, m
         prompt = encoder.chat.renderer.render(in_dialect(encoder, messages[:turn]), prompt=True)
         contexts = [text[: text.index(span)] for text in texts(encoder, outcome) if span in text]
         assert any(prompt.startswith(text) and PREFILL.fullmatch(prompt[len(text) :]) for text in contexts)
-        assert prompt.rstrip() in map(str.rstrip, contexts) or Flag.OTHER_PROMPT in outcome.flags
+        assert prompt.rstrip() in map(str.rstrip, contexts) or (
+            messages is REASONED and Flag.OTHER_PROMPT in outcome.flags
+        )
 
 
 def test_system_prompts_are_context_or_refused(name):
@@ -139,6 +154,9 @@ def test_labels_agree_with_trls_generation_markers(marked):
     if encoder.chat.terminators == ["<|end|>"]:
         # Phi's EOS comes after the token that ends the turn.
         expected = expected.removesuffix("</s>").strip()
+    if marked in OPENS_A_THOUGHT and "</think>" not in expected:
+        # TRL leaves the thought that generation opens unclosed.
+        ours = ours.removeprefix("</think>")
     # TRL also trains what the prompt has already written of an empty thought.
     assert expected.endswith(ours.strip()) and PREFILL.fullmatch(expected.removesuffix(ours.strip()))
 
@@ -171,11 +189,11 @@ def test_labels_agree_with_trls_generation_markers(marked):
         ("phi3", "{}<|end|>", None),
         ("phi3_5", "{}<|end|>", None),
         ("phi4", "{}<|im_end|>", None),
-        ("deepseek_r1_distill", "{}<｜end▁of▁sentence｜>", None),
+        ("deepseek_r1_distill", "</think>\n\n{}<｜end▁of▁sentence｜>", None),
         (
             "deepseekv3",
-            "{}<｜end▁of▁sentence｜>",
-            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
+            "</think>\n\n{}<｜end▁of▁sentence｜>",
+            "</think>\n\n<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get_weather\n"
             '```json\n{"city": "Oslo"}\n```'
             "<｜tool▁call▁end｜><｜tool▁calls▁end｜><｜end▁of▁sentence｜>",
         ),

@@ -36,10 +36,11 @@ def encoded(encoder, **row):
         (template("{{ m.content }}{% if m.role == 'user' or not loop.last %}<|im_end|>{% endif %}"), "{}", 0),
         (template("<|open|>{{ m.content }}<|close|><|im_end|>"), "<|open|>{}<|close|>", 0),
         (template(before="{% for t in tools %}{{ t | tojson }}{% endfor %}"), "{}", 0),
-        (template(after="<|im_start|>assistant:<think></think>"), "{}", Flag.OTHER_PROMPT),
-        (template(after=CUE.replace(":{", ":<think></think>{")), "{}", Flag.OTHER_PROMPT),
+        (template(after="<|im_start|>assistant:<think></think>"), "{}", 0),
+        (template(after=CUE.replace(":{", ":<think></think>{")), "{}", 0),
+        (template(after=CUE.replace(":{", ":<muse>{")), "{}", Flag.OTHER_PROMPT),
     ],
-    ids=["closes late", "two closers", "needs tools", "always prompts", "begins the answer"],
+    ids=["closes late", "two closers", "needs tools", "always prompts", "begins the answer", "opens another tag"],
 )
 def test_labels_run_through_the_end_of_the_turn(text, span, flags):
     encoder = encoder_for(text)
@@ -72,7 +73,7 @@ def test_documents_reach_a_template_that_shows_them_and_are_reported_otherwise()
     row = {"messages": TURNS, "documents": [{"title": "Yard", "text": "Shed 4."}, "Shed 5."]}
     encoder = encoder_for(template(before="{% for d in documents or [] %}({{ d.text }}){% endfor %}"))
     assert texts(encoder, encoded(encoder, **row))[0].startswith("(Shed 4.)(Shed 5.)<|im_start|>")
-    assert encoded(encoder_for(), **row).flags == Flag.LOST_VARIABLES
+    assert encoded(encoder_for(), **row).flags == Flag.LOST_DOCUMENTS
 
 
 @pytest.mark.shows("data.train_on")
