@@ -4,7 +4,9 @@ It is safe to call these functions for a run without images.
 """
 
 import os
+import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,23 @@ from ftpipe.backends.compatibility import FRAMEWORKS
 from ftpipe.backends.model_job import Job, Setup
 from ftpipe.backends.settings import EngineSettings
 from ftpipe.backends.token_budget import ModelShape
-from ftpipe.data.images import NOT_ALLOWED, UNREADABLE, content_digest, file_content, is_address, path_of
+from ftpipe.data.images import (
+    NOT_ALLOWED,
+    UNREADABLE,
+    content_digest,
+    file_content,
+    folders_with,
+    is_address,
+    is_missing,
+    path_of,
+)
+from ftpipe.data.messages import images_in
 from ftpipe.data.probe_rows import PROBE_IMAGES, probe_of
 from ftpipe.data.rows.column_roles import Shape, columns_named_in
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.images import IN_ANY_ROW, USUAL_COLUMNS
-from ftpipe.data.rows.records import RowError
+from ftpipe.data.rows.records import RowError, parse_record
+from ftpipe.data.rows.unused_fields import Kind
 from ftpipe.data.settings import IMAGES, VISION_MODEL
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import Shard, ShardRows, is_intact
@@ -26,7 +39,7 @@ from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import TRAINING_IMAGES
 from ftpipe.models.parameter_counts import ModelStats
-from ftpipe.pipeline.atomic_files import clone, read_json, write_json
+from ftpipe.pipeline.atomic_files import clone, read_json, user_path, write_json
 from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
@@ -40,6 +53,7 @@ from ftpipe.training.schedule import TokenRows
 from ftpipe.training.step_plan import ExecutionOptions
 
 _ROWS_LOOKED_AT = 1000
+_ROWS_FOR_FOLDER, _MOST_FOLDERS_NAMED = 16, 3
 _RETIRED = "retired.json"
 
 
@@ -52,22 +66,53 @@ def check_image_settings(context: Context) -> None:
     enforce_facts(context.config, {VISION_MODEL: bool(processor)}, model=context.config.model.name)
 
 
-def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
-    """Refuse data with images if the model cannot take them, and warn of unused columns that may hold images."""
-    # If a row's images are already read, a further column of paths or addresses only says where they came from.
-    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
-    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
-    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
+def check_model_takes_images(request: DataRequest, file: str, shape: Shape) -> None:
     if shape.has_images and not request.processor and request.data.broken_rows == "stop":
         raise InputError(
             f"{file} has images, and model.name={request.model_settings.name} reads text only. Name a vision model, "
             "such as HuggingFaceTB/SmolVLM-256M-Instruct or, if the text stands alone, name its columns with "
             "data.columns."
         )
-    if unused and request.data.check_fields and request.processor:
-        request.reporter.warn(
-            f"{file}: the column {unused[0]} is not read as images. If it holds some, name it: "
-            f"{overrides_for(shape.columns | shape.optional | {'images': unused[0]})}"
+
+
+def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
+    """Refuse to train a vision model without the images of a column, and warn of a column that may hold some."""
+    # If a row's images are already read, a further column of paths or addresses only says where they came from.
+    suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
+    as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
+    unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
+    for name in unused if request.processor else ():
+        problem = f"{file}: the column {name} is not read as images."
+        naming = overrides_for(shape.columns | shape.optional | {"images": name})
+        if Kind.IMAGE in shape.leftovers.get(name, []) and not shape.has_images:
+            raise InputError(
+                f"{problem}\n  To show them to the model: {naming}\n  To train without them: data.check_fields=false"
+            )
+        request.reporter.warn(f"{problem} If it holds some, name it: {naming}")
+
+
+def check_images_dir(request: DataRequest) -> None:
+    if (named := request.data.images_dir) and not user_path(named).is_dir():
+        raise InputError(f"data.images_dir={named}: no such folder (looked from {Path.cwd()}).")
+
+
+def check_first_images(feed: Feed) -> None:
+    """Refuse rows whose first images are all missing but lie in a folder nearby, and name that folder."""
+    # A single missing image is not looked for: a namesake elsewhere is more likely another picture.
+    found = []
+    for position, row in enumerate(feed.read(0, _ROWS_FOR_FOLDER)):
+        with suppress(RowError):
+            messages = getattr(row.shape.read(parse_record(row.payload)), "messages", [])
+            found += [(position, each.source, row.folder) for each in images_in(messages)]
+    if not (found and all(is_missing(name, folder) for _, name, folder in found)):
+        return
+    position, name, folder = found[0]
+    # One of these images may be lost for good.
+    names = [each for _, each, _ in found]
+    if others := folders_with(names, folder) or folders_with(names[:2], folder):
+        overrides = " or ".join(shlex.quote(f"data.images_dir={each}") for each in others[:_MOST_FOLDERS_NAMED])
+        raise InputError(
+            f"{feed.place(position)}: the image {path_of(name, folder)} is missing, but is found if you add {overrides}"
         )
 
 

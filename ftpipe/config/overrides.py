@@ -18,7 +18,7 @@ from ftpipe.pipeline.setting_declarations import shown
 from ftpipe.runs.shared_recipe import escaped
 
 COMMAND_LINE = "on the command line"
-_TAKE_PATHS = ("data.path", "data.eval_path", "recipe", *LINKS)
+_TAKE_PATHS = ("data.path", "data.eval_path", "data.images_dir", "recipe", *LINKS)
 _THROUGH_LINKS = re.compile(rf"([+~]*)((?:(?:{'|'.join(map(re.escape, LINKS))})\.)+)")
 _KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
 

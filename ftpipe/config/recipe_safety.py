@@ -11,13 +11,13 @@ from ftpipe.config import RECIPES
 from ftpipe.config.layer_merge import MergedLayers
 from ftpipe.config.overrides import COMMAND_LINE, literal
 from ftpipe.config.schema import SETTINGS, setting_for
-from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import BUNDLED_TEMPLATES, is_template_file
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import shown
 
 _MODEL_PATHS = ("model.name", "model.chat_template", "train.continue_from", "objective.teacher")
-PATH_KEYS = ("data.path", "data.eval_path", *_MODEL_PATHS)
+PATH_KEYS = ("data.path", "data.eval_path", "data.images_dir", *_MODEL_PATHS)
 VAR = re.compile(r"(?<!\\)(?:\\\\)*\$\{(vars\.\w+)\}")
 # An odd run of backslashes makes "${" plain text.
 FORBIDDEN_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?!vars\.\w+\})")
@@ -30,7 +30,7 @@ def map_paths(value: Any, change: Callable[[str], str]) -> Any:
         return [map_paths(item, change) for item in value]
     if isinstance(value, dict):
         return {name: map_paths(item, change) if name == "path" else item for name, item in value.items()}
-    return change(value) if isinstance(value, str) and value not in BUNDLED_TEMPLATES and value[:1] != "~" else value
+    return change(value) if isinstance(value, str) and is_template_file(value) and value[:1] != "~" else value
 
 
 def as_typed(key: str, value: Any) -> str:
@@ -133,7 +133,7 @@ def _refuse_local(key: str, name: str, origin: str) -> None:
     if key == "model.chat_template":
         if name in BUNDLED_TEMPLATES:
             return
-        why = f"Of templates it may name {' and '.join(BUNDLED_TEMPLATES)} only."
+        why = f"Of templates it may name {', '.join(BUNDLED_TEMPLATES)} only."
     # Without an owner, `datasets` takes a name such as json to mean the files in the current folder.
     elif not is_hub_id(name) or "/" not in name:
         why = "It may name Hub repositories only, as owner/name."

@@ -8,7 +8,7 @@ rows apart, so it is called common and the next prefix is taken.
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -59,6 +59,8 @@ class Candidate:
     # Of raw text only: its length, and whether its document goes on in the next row.
     characters: int = 0
     continues: bool = False
+    # The column that marks it as a test row, if one does.
+    mark: str | None = None
 
 
 def candidates_among(rows: Iterable[tuple[int, RawRow]], keep: RowFilter) -> list[Candidate]:
@@ -68,10 +70,8 @@ def candidates_among(rows: Iterable[tuple[int, RawRow]], keep: RowFilter) -> lis
         with suppress(RowError):
             record = parse_record(row.payload)
             if keep.keeps(record) and (digests := prefix_digests(content := row.shape.read(record), row.folder)):
-                if isinstance(content, Document):
-                    found.append(Candidate(number, digests, len(content.text), not content.ends))
-                else:
-                    found.append(Candidate(number, digests))
+                text = (len(content.text), not content.ends) if isinstance(content, Document) else (0, False)
+                found.append(Candidate(number, digests, *text, row.shape.test_mark(record)))
     return found
 
 
@@ -131,6 +131,8 @@ class Split:
     common: list[int] = field(default_factory=list)
     # Their groups, if only a sample of the data was read. Training then drops the groups' other rows as it meets them.
     open_groups: list[int] = field(default_factory=list)
+    # The column by which the data itself marks held-out rows, if it does.
+    mark: str = ""
 
     def save(self, path: Path, trained: TrainedRows) -> None:
         """Write the split and the digests of what was trained on into one file, as a run folder keeps them."""
@@ -139,6 +141,7 @@ class Split:
             held_out=np.array(self.held_out, np.int64),
             common=np.array(self.common, np.uint64),
             open_groups=np.array(self.open_groups, np.uint64),
+            mark=np.array(self.mark),
             trained=trained.digests,
             trained_common=np.array(sorted(trained.common.union(self.common)), np.uint64),
         )
@@ -146,7 +149,8 @@ class Split:
     @classmethod
     def load(cls, path: Path) -> "Split":
         with np.load(path) as file:
-            return cls(file["held_out"].tolist(), file["common"].tolist(), file["open_groups"].tolist())
+            held_out, common, open_groups = (file[name].tolist() for name in ("held_out", "common", "open_groups"))
+            return cls(held_out, common, open_groups, str(file.get("mark", "")))
 
 
 def load_trained_rows(path: Path, unknown: Sequence[str]) -> TrainedRows:
@@ -193,6 +197,13 @@ def choose_split(rows: list[Candidate], asked: int | None, trained: TrainedRows,
     held.sort(key=turns.__getitem__)
     open_groups = {group_of(digests[at], common) for at in held} if is_sample else set()
     return Split([rows[at].number for at in held], sorted(common), sorted(open_groups))
+
+
+def marked_split(marked: list[Candidate], further: Split) -> Split:
+    """Hold out the rows that the data marks as test rows, and after them those of `further`."""
+    # A short run evaluates the first ones, which must not follow the order of a sorted file.
+    numbers = [row.number for row in sorted(marked, key=lambda row: row.digests[-1])]
+    return replace(further, held_out=numbers + further.held_out, mark=marked[0].mark or "")
 
 
 def _groups(rows: list[Candidate], common: set[int]) -> NDArray[np.uint64]:

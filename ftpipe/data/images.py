@@ -1,14 +1,16 @@
 """Reading and decoding the images in rows, and expanding the chat template's image placeholders into image tokens."""
 
 import hashlib
+import os
 import time
 from base64 import b64decode, b64encode
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from io import BytesIO
+from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -35,6 +37,7 @@ MAX_BYTES = 64 << 20
 _TOO_LARGE = f"is over the limit of {MAX_BYTES >> 20} MB"
 _TIMEOUT_SECONDS = 30
 _ROWS_AT_ONCE = 64
+_MOST_FOLDERS, _MOST_ENTRIES = 200, 2000
 # In place of a digest, for a file or an address that gave no content.
 UNREADABLE, NOT_ALLOWED = "unreadable", "not allowed"
 
@@ -172,6 +175,35 @@ def file_content(path: Path) -> bytes:
         raise RowError(f"cannot be read ({error.strerror})") from None
 
 
+def folders_with(references: Sequence[str], folder: str) -> list[Path]:
+    """Return the folders from which all these images' paths lead to files.
+
+    They are looked for up to two levels below `folder`, or else below its parent, or else below the working folder.
+    """
+    for start in (Path(folder), Path(os.path.normpath(Path(folder, ".."))), Path()):
+        inner = _folders_in(start)
+        near = [start, *inner, *islice(chain.from_iterable(map(_folders_in, inner)), _MOST_FOLDERS)]
+        if found := [other for other in near if not any(is_missing(each, str(other)) for each in references)]:
+            return found
+    return []
+
+
+def is_missing(reference: str, folder: str) -> bool:
+    """Return whether an image has a relative path, and no file there."""
+    if reference.startswith("data:") or is_address(reference) or path_of(reference, "").is_absolute():
+        return False
+    # Unlike Path's, this is false for a name that is too long.
+    return not os.path.isfile(path_of(reference, folder))  # noqa: PTH113
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    # A folder of images may have millions of entries.
+    with suppress(OSError), os.scandir(folder) as entries:
+        names = [each.name for each in islice(entries, _MOST_ENTRIES) if each.is_dir() and each.name[0] != "."]
+        return [folder / name for name in sorted(names)[:_MOST_FOLDERS]]
+    return []
+
+
 def _fetched(address: str) -> bytes:
     from http.client import HTTPException
     from urllib.request import Request, urlopen
@@ -301,7 +333,10 @@ class ImageExpander:
                 raise RowError(f"is refused by the model's processor ({first_line(error).rstrip('.')})") from None
         except RowError as error:
             # Errors about an image have no subject, as in "is damaged", so that its name can be put first here.
-            raise RowError(f"{_name_of(reference, self._folder)} {error}") from None
+            problem = f"{_name_of(reference, self._folder)} {error}"
+            if is_missing(reference, self._folder):
+                problem += "; if the paths start in another folder, name it with data.images_dir"
+            raise RowError(problem) from None
         if copy and not is_known:
             with replacing(copy) as scratch:
                 scratch.write_bytes(content)

@@ -22,7 +22,7 @@ from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Run
 from ftpipe.runs.shared_recipe import recipe_of, recipe_of_run, recipe_text
 
-_PLACES = ("name", "chat_template", "path", "eval_path")
+_PLACES = ("name", "chat_template", "path", "eval_path", "images_dir")
 _RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
 _FOUR_BIT_EXPERTS = (
     "This adapter was trained on experts in 4 bits. transformers loads them unquantized, which gives a slightly "

@@ -29,6 +29,7 @@ _PLACES = {
     "model.chat_template",
     "data.path",
     "data.eval_path",
+    "data.images_dir",
     "train.continue_from",
     "objective.teacher",
 }

@@ -60,7 +60,8 @@ class Bounded:
             return f"{rows}, {evaluated:,} for evaluation"
         part = f" and {evaluated:,} of those evaluated" if evaluated < self.held_out else ""
         shared = "; most rows begin alike, so they are told apart by what follows" if self.split.common else ""
-        return f"{rows}, {self.held_out:,} held out{part}{shared}"
+        marked = f"; the column {self.split.mark} marks test rows" if self.split.mark else ""
+        return f"{rows}, {self.held_out:,} held out{part}{marked}{shared}"
 
 
 def order_key(request: DataRequest) -> str:
@@ -129,7 +130,7 @@ def bound(request: DataRequest, prepared: Prepared) -> Bounded:
 
     task = bound_task("bound", VERSION, {}, {"ftpipe's way of reading rows": prepare.VERSION}, request)
     entry = request.data_store.get_or_build(task, lambda work: {"held_out": held_out, "eval_rows": eval_rows})
-    _warn_of_misleading_evaluation(request, prepared, held_out)
+    _warn_of_misleading_evaluation(request, prepared, split)
     train, evaluation = feeds_of(request, prepared, split, (order_key(request), evaluation_order_key(request)))
     if prepared.eval_table is not None:
         sample_seed = SAMPLE_SEED if data.eval_shuffle else None
@@ -140,11 +141,11 @@ def bound(request: DataRequest, prepared: Prepared) -> Bounded:
     return Bounded(entry, train, request.max_rows, evaluation if eval_rows else None, eval_target, split, first_of)
 
 
-def _warn_of_misleading_evaluation(request: DataRequest, prepared: Prepared, held_out: int) -> None:
-    data, warn = request.data, request.reporter.warn
+def _warn_of_misleading_evaluation(request: DataRequest, prepared: Prepared, split: Split) -> None:
+    data, warn, held_out = request.data, request.reporter.warn, len(split.held_out)
     if data.eval_rows == 0 and (data.eval_path or data.eval_split):
         warn("data.eval_rows=0 switches evaluation off, so the evaluation data is not read.")
-    if prepared.table is not None and held_out * 2 > len(prepared.table):
+    if prepared.table is not None and held_out * 2 > len(prepared.table) and not split.mark:
         warn(f"data.eval_rows={data.eval_rows} holds out most of the {len(prepared.table):,} rows. Consider fewer.")
     if not holds_rows_out(request):
         return

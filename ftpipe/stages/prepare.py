@@ -1,35 +1,38 @@
 """The prepare stage: hashes the data files, indexes their rows and detects the dataset's format."""
 
 import time
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 from ftpipe.data.row_checks import DataCheck
-from ftpipe.data.rows.column_detection import MissingColumn, check_objective
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, MissingColumn, check_objective
 from ftpipe.data.rows.column_roles import Shape
-from ftpipe.data.rows.field_checks import check_leftovers, known_columns, unused_names
+from ftpipe.data.rows.field_checks import check_leftovers, check_whole_floats, known_columns, unused_names
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PAIR, PROMPT
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, MAPPED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.data_paths import Source
 from ftpipe.data.sources.file_formats import BINARY_FORMATS
-from ftpipe.data.sources.indexed_table import IndexedFile, Table, index_source
+from ftpipe.data.sources.indexed_table import IndexedFile, Table, TableFeed, index_source
+from ftpipe.data.sources.source_notes import check_files
 from ftpipe.data.sources.streams import leading_shapes
-from ftpipe.images import check_image_columns
+from ftpipe.images import check_first_images, check_image_columns, check_images_dir, check_model_takes_images
 from ftpipe.models.settings import CONVERSATIONS
 from ftpipe.need_handlers import reads_extra_columns
 from ftpipe.pipeline.cache_store import Entry, Task, Work
+from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.setting_declarations import settings_of
 from ftpipe.pipeline.unused_settings import changed_settings, enforce, enforce_facts
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.settings import Config
-from ftpipe.stages.data_check import check_sample
+from ftpipe.stages.data_check import check_sample, head_of_streams
 
 VERSION = 1
 # Increase this when the detection of row formats changes, since an index stores each file's format.
-_DETECTION_VERSION = 6
+_DETECTION_VERSION = 7
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,16 @@ def data_inputs(request: DataRequest) -> dict[str, Any]:
 def prepare(request: DataRequest) -> Prepared:
     data, sources = request.data, request.sources + request.eval_sources
     enforce_facts(data, {TEXT_FILES: lambda: any(set(each.formats) - set(BINARY_FORMATS) for each in sources)}, "data")
-    for warning in dict.fromkeys(warning for source in sources for warning in source.encoding_warnings()):
-        request.reporter.warn(warning)
+    check_images_dir(request)
+    check_files(
+        request.sources,
+        request.eval_sources,
+        data,
+        request.store,
+        request.reporter,
+        trains=request.is_for_training,
+        accepted=_accepted_data(request),
+    )
 
     started = time.perf_counter()
     table = None if data.streaming else _table(request, request.sources)
@@ -88,6 +99,9 @@ def prepare(request: DataRequest) -> Prepared:
             sizes.append(size)
     _check_shapes(request, by_file + (eval_table.shapes_by_file if eval_table else []))
     shapes = [shape for _, shape in by_file]
+    # This comes before the held-out rows are chosen and cached, since their images' bytes decide them.
+    if any(shape.has_images for shape in shapes) and request.processor:
+        check_first_images(TableFeed(table, len(table)) if table else head_of_streams(request, SAMPLE_ROWS))
     task = Task("prepare", VERSION, request.spec("prepare"), data_inputs(request))
     entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
     unused = unused_names(shapes, RowFilter(data.filter).conditions)
@@ -97,6 +111,15 @@ def prepare(request: DataRequest) -> Prepared:
     entry = replace(entry, seconds=time.perf_counter() - started)
     passes_fields_on = reads_extra_columns(request.objective.build())
     return Prepared(entry, table, eval_table, shapes, unused, passes_fields_on, checked.findings)
+
+
+def _accepted_data(request: DataRequest) -> list[str]:
+    """Return the fingerprints of the data that the run was made with, which it keeps whatever is refused today."""
+    run = request.scored_run or request.resumed_run
+    # A named encoding is in no fingerprint, and skipped rows may be damaged UTF-8, which a guess would now garble.
+    if not run or run.value("data.encoding") or run.record.get("data", {}).get("dropped", {}).get("broken"):
+        return []
+    return [*run.record.get("data_fingerprint", []), *run.record.get("eval_data_fingerprint", [])]
 
 
 def _leading_rows(request: DataRequest, source: Source) -> tuple[list[Shape], int]:
@@ -121,13 +144,27 @@ def _check_shapes(request: DataRequest, by_file: list[tuple[str, Shape]]) -> Non
     # Check each distinct shape once, and name the first file that has it.
     for file, shape in {repr(shape): (file, shape) for file, shape in reversed(by_file)}.values():
         check_objective(shape, objective.name, objective.build().row_kind, file)
-        check_image_columns(request, file, shape)
+        check_model_takes_images(request, file, shape)
         facts = {WHOLE_CONVERSATIONS: not (shape.is_pair or shape.kind), ANSWERS: shape.kind != PROMPT}
         rows = "on pairs, of which only the answers count" if shape.is_pair else f"with objective={objective.name}"
         enforce_facts(data, facts, "data", rows=rows)
-        if data.check_fields and not reads_extra_columns(objective.build()):
-            for warning in check_leftovers(shape, file, filtered):
-                request.reporter.warn(warning)
+        if data.check_fields:
+            # A run that has begun on these rows stays usable, whatever is refused today.
+            with suppress(InputError) if _has_begun(request) else nullcontext():
+                _check_fields(request, file, shape)
+
+
+def _has_begun(request: DataRequest) -> bool:
+    run = request.scored_run or request.resumed_run
+    return run is not None and run.record.get("data_fingerprint") == request.fingerprints
+
+
+def _check_fields(request: DataRequest, file: str, shape: Shape) -> None:
+    check_image_columns(request, file, shape)
+    if not reads_extra_columns(request.objective.build()):
+        for warning in check_leftovers(shape, file, RowFilter(request.data.filter).conditions):
+            request.reporter.warn(warning)
+    check_whole_floats(shape, file)
 
 
 def _table(request: DataRequest, sources: list[Source]) -> Table:

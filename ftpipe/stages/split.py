@@ -1,15 +1,24 @@
 """Finds the held-out rows of a run's data, and the rows that earlier runs were trained on."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from ftpipe.data.hold_out import Split, TrainedRows, candidates_among, choose_split, load_trained_rows
-from ftpipe.data.row_order import held_out_rows, rows_for, size_by_position
-from ftpipe.data.rows.records import RowFilter
+from ftpipe.data.hold_out import (
+    Candidate,
+    Split,
+    TrainedRows,
+    candidates_among,
+    choose_split,
+    load_trained_rows,
+    marked_split,
+)
+from ftpipe.data.row_order import Indices, held_out_rows, rows_for, size_by_position
+from ftpipe.data.rows.records import RowError, RowFilter, parse_record
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.data_paths import Feed, RawRow, dataset_items, read_batches
 from ftpipe.data.sources.indexed_table import Table, split_table
@@ -25,7 +34,7 @@ from ftpipe.runs.run import SPLIT, Run
 from ftpipe.stages.prepare import Prepared, prepare
 
 # Increase this when the same data would be split differently.
-VERSION = 1
+VERSION = 2
 # Up to this size every row is read. Beyond it only a sample is, so that a short run starts quickly.
 _MOST_ROWS_READ, _MOST_BYTES_READ = 125_000, 500 << 20
 _SAMPLE_ROWS, _STREAM_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 2000, 32 << 20
@@ -51,7 +60,7 @@ def split_key(request: DataRequest) -> str | None:
     if not holds_rows_out(request):
         return None
     data = request.data
-    by_content = [data.filter, earlier_key(request)] if data.hold_out_by == "content" else []
+    by_content = [data.filter, data.test_rows, earlier_key(request)] if data.hold_out_by == "content" else []
     return digest_of([VERSION, request.spec("prepare"), request.fingerprints, data.eval_rows, *by_content])[:32]
 
 
@@ -83,9 +92,37 @@ def split_of(request: DataRequest, prepared: Prepared) -> Split:
             rows, is_sample = _rows_to_choose_from(prepared.table, fewest)
         with request.reporter.progress("choosing the held-out rows"):
             candidates = candidates_among(rows, RowFilter(data.filter))
-        return asdict(choose_split(candidates, asked, earlier_rows(request), is_sample=is_sample))
+            marked = _marked_rows(request, prepared.table if is_sample else None, candidates)
+        if not marked:
+            return asdict(choose_split(candidates, asked, earlier_rows(request), is_sample=is_sample))
+        others, lacking = [each for each in candidates if not each.mark], max((asked or 0) - len(marked), 0)
+        if not (others or is_sample):
+            raise InputError(
+                f"The column {marked[0].mark} marks every row of data.path as a test row. Name the training rows there "
+                "or, to train on these all the same, add data.test_rows=train."
+            )
+        further = choose_split(others, lacking, earlier_rows(request), is_sample=is_sample) if lacking else Split()
+        return asdict(marked_split(marked, further))
 
     return Split(**request.data_store.memoize(["split", split_key(request)], choose))
+
+
+def _marked_rows(request: DataRequest, sampled: Table | None, candidates: list[Candidate]) -> list[Candidate]:
+    """Return the rows that a column marks as test rows. `sampled` is the table, if `candidates` are only a sample."""
+    if request.data.test_rows == "train":
+        return []
+    marked = [each for each in candidates if each.mark]
+    # Only a table that is seen to have such rows is read whole. Training drops any others as it meets them.
+    if sampled and (marked or any(map(_is_marked, sampled.read(np.array([0, len(sampled) - 1]))))):
+        rows = (each for each in _numbered_rows(sampled, np.arange(len(sampled))) if _is_marked(each[1]))
+        return candidates_among(islice(rows, _MOST_ROWS_READ), RowFilter(request.data.filter))
+    return marked
+
+
+def _is_marked(row: RawRow) -> bool:
+    with suppress(RowError):
+        return bool(row.shape.test_mark(parse_record(row.payload)))
+    return False
 
 
 def _rows_to_choose_from(table: Table, fewest: int) -> tuple[Iterator[tuple[int, RawRow]], bool]:
@@ -96,9 +133,12 @@ def _rows_to_choose_from(table: Table, fewest: int) -> tuple[Iterator[tuple[int,
     # The pieces of a text file are known as such only when they are read in a row.
     is_in_order = size == len(table) or table.has_text_files
     numbers = np.arange(size) if is_in_order else np.sort(held_out_rows(len(table), size))
-    batches = (numbers[start : start + _ROWS_AT_ONCE] for start in range(0, size, _ROWS_AT_ONCE))
-    rows = chain.from_iterable(zip(each.tolist(), table.read(each), strict=True) for each in batches)
-    return rows, size < len(table)
+    return _numbered_rows(table, numbers), size < len(table)
+
+
+def _numbered_rows(table: Table, numbers: Indices) -> Iterator[tuple[int, RawRow]]:
+    batches = (numbers[start : start + _ROWS_AT_ONCE] for start in range(0, len(numbers), _ROWS_AT_ONCE))
+    return chain.from_iterable(zip(each.tolist(), table.read(each), strict=True) for each in batches)
 
 
 def feeds_of(request: DataRequest, prepared: Prepared, split: Split, keys: tuple[str, str]) -> tuple[Feed, Feed]:
@@ -168,7 +208,7 @@ def _read_training_rows(run: Run, later: DataRequest) -> TrainedRows:
         model_settings=replace(later.model_settings, name=run.model_name),
         reporter=Display("error"),
         scored_run=None,
-        resumed_run=None,
+        resumed_run=run,
     )
     if "data" not in run.record or request.fingerprints != run.record["data_fingerprint"]:
         raise InputError(f"The data of {run.path} has changed.")

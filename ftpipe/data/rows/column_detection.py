@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain, permutations
 from statistics import median
 
-from ftpipe.data.rows.column_roles import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in, is_span
+from ftpipe.data.rows.column_roles import OPTIONAL_COLUMNS, Columns, Shape, columns_named_in, is_span, required_columns
 from ftpipe.data.rows.field_checks import overrides_for, using_also, with_leftovers
 from ftpipe.data.rows.images import IMAGE_COLUMNS, image_column, is_only_media, refuse_media, refuse_unread_media
 from ftpipe.data.rows.message_formats import messages_in, read_messages
@@ -23,6 +23,7 @@ from ftpipe.data.rows.records import (
     parse_record,
 )
 from ftpipe.data.rows.row_types import LABELLED, PAIR, PROMPT, is_rating, parse_transcript
+from ftpipe.data.rows.split_marks import marking_columns
 from ftpipe.data.rows.unused_fields import OPTION, Leftovers, is_bookkeeping, is_verdict, names_a_class
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
@@ -125,7 +126,7 @@ def _named_shape(sample: list[Record], columns: Columns, file: str) -> Shape:
     names = _column_names(sample)
     _refuse_columnwise(sample, file)
     for role, source in columns.items():
-        for name in columns_named_in(source):
+        for name in required_columns(source):
             if name not in names:
                 raise MissingColumn(
                     f"data.columns takes {role} from a column {name}, which {file} does not have."
@@ -161,7 +162,8 @@ def _detect_answered(sample: list[Record], columns: Columns | None, file: str) -
 
 def _texts_with_labels(sample: list[Record], later: Sequence[Payload] = ()) -> Columns | None:
     """Return the columns of a file that has just texts and their labels, unless its names say how to read it."""
-    names = [name for name in _column_names(sample) if not is_bookkeeping(name)]
+    marks = marking_columns(sample, used=_KNOWN_COLUMNS)
+    names = [name for name in _column_names(sample) if not is_bookkeeping(name) and name not in marks]
     if len(names) != 2 or image_column(sample):
         return None
     if (candidates := _candidates(names, sample)) and {"text": "text"} not in candidates:

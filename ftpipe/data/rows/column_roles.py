@@ -15,21 +15,28 @@ from ftpipe.data.rows.records import (
     Record,
     RowError,
     as_list,
+    as_text,
+    is_empty,
     normalise_name,
     parse_structure,
     pop_first,
 )
 from ftpipe.data.rows.row_types import PROMPT, Document, Pair, Pretokenized, PromptOnly, Rated, Turns
+from ftpipe.data.rows.split_marks import marks_a_test_row, names_a_flag, names_a_split
 from ftpipe.data.rows.unused_fields import LeftoverKinds, Leftovers
 
 # Maps a role to a column's name, or to a template over columns.
 Columns = dict[str, str]
 RowContent = Conversation | Pair | Rated | PromptOnly | Document | Pretokenized
 
-_PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)\}")
+# A column's name in braces, and optionally how many decimals its numbers get: {price:.2f}.
+_PLACEHOLDER = re.compile(r"\{([^{}\"':\s][^{}\"':\n]*)(?::\.(\d)f)?\}")
+# A part that needs its columns to be filled, and what stands there otherwise: [?with {input}?:without?].
+_OPTIONAL_PART = re.compile(r"\[\?(.*?)(?:\?:(.*?))?\?\]", re.DOTALL)
+_NUMBER = re.compile(r"(-?\d+)(?:\.(\d+))?")
 # With detected column roles, these columns are read from any row that has them, since the first rows may lack them.
 OPTIONAL_COLUMNS = {
-    "system": ("system", "system_prompt", "systeminstruction", "system_instruction"),
+    "system": ("system", "system_prompt", "systeminstruction", "system_instruction", "system_message"),
     "tools": ("tools", "functions", "toolconfig"),
     "history": ("history",),
     "reasoning": REASONING_KEYS,
@@ -61,6 +68,14 @@ class Shape:
     is_assumed: bool = False
     # Where the answers are labels: each one's usual spelling, by its `label_key`. Rows are read in that spelling.
     spellings: dict[str, str] = field(default_factory=dict)
+    # The unused columns that say which split a row is in.
+    marks: list[str] = field(default_factory=list)
+    # Whether the rows have their prompts in the system message, so that a blank user message is no missing prompt.
+    asks_in_system: bool = False
+    # The used columns whose sampled values are all whole numbers that end in .0, as pandas writes them beside gaps.
+    whole_floats: list[str] = field(default_factory=list)
+    # The unused columns that some of the sampled rows lack or leave empty.
+    with_gaps: list[str] = field(default_factory=list)
 
     @property
     def is_text(self) -> bool:
@@ -85,6 +100,22 @@ class Shape:
             text += f" (assumed, since {names['answer']} holds labels; data.columns sets others)"
         return f"{text}, with images" if self.has_images else text
 
+    def test_mark(self, record: Record) -> str | None:
+        """Return the name of the column that marks a row as a test or validation row, if one does."""
+        for name, value in record.items():
+            # A column that only the test rows have may be missing from the sampled rows.
+            is_marking = (
+                name in self.marks or names_a_split(name) or (names_a_flag(name) and name not in self.leftovers)
+            )
+            if is_marking and marks_a_test_row(name, value) and name not in self.used_columns:
+                return name
+        return None
+
+    @property
+    def used_columns(self) -> set[str]:
+        sources = *self.columns.values(), *self.optional.values()
+        return {name for source in sources for name in columns_named_in(source)}
+
     def read(self, record: Record) -> RowContent:
         return self._read_plain(record) or _RecordReader(self, record).content()
 
@@ -104,7 +135,7 @@ class Shape:
         """Return a row's prompt without any answer, for predict, or None if the prompt is blank."""
         content = self.read(record)
         if isinstance(content, Conversation):
-            return content.as_prompt()
+            return _as_prompt(content, self)
         return content if isinstance(content, Pretokenized) else None
 
     def as_given(self, record: Record, history: list[Message]) -> str | list[MessageDict]:
@@ -134,7 +165,7 @@ class _RecordReader:
     """Builds the training example from one row's columns, and tracks which fields go unused."""
 
     def __init__(self, shape: Shape, record: Record) -> None:
-        self._shape, self._columns, self._record = shape, shape.columns, record
+        self._shape, self._columns, self._record = shape, _columns_for(record, shape.columns), record
         self.rest = {name: value for name, value in record.items() if name != CONTINUES}
         self.leftovers = Leftovers()
 
@@ -146,23 +177,25 @@ class _RecordReader:
         if "text" in self._columns:
             if (text := plain_text(self._pieces("text"))) is None:
                 raise RowError("raw text cannot hold an image; give the row a prompt and an answer")
-            return Document(text, ends=CONTINUES not in self._record)
+            return Document("" if self._is_unfilled("text") else text, ends=CONTINUES not in self._record)
         if self._shape.is_pair:
             turns_of_chosen = self._pair_side("chosen")
             chosen = self._conversation(turns_of_chosen)
-            return row_types.make_pair(chosen, self._conversation(self._pair_side("rejected", turns_of_chosen)))
+            rejected = self._conversation(self._pair_side("rejected", turns_of_chosen))
+            return Document("") if _has_blank_prompt(chosen, self._shape) else row_types.make_pair(chosen, rejected)
         if "messages" in self._columns:
             value = self._value("messages") or []
             turns = row_types.parse_transcript(value) if isinstance(value, str) else None
             conversation = self._conversation(read_messages(turns or value, self.leftovers))
         else:
             conversation = self._conversation(self._prompt_and_answer())
-            if self._shape.detected and conversation.messages[:-1] == [_BLANK_PROMPT]:
-                # A blank cell would teach this answer as the reply to nothing, so the row counts as an empty one.
-                return Document("")
+        has_other_answers = any(conversation.trained) and "label" not in self._columns
+        if not has_other_answers and _has_blank_prompt(conversation, self._shape):
+            # Its answer would be learnt as the reply to nothing, so the row counts as an empty one.
+            return Document("")
         conversation = respelled(conversation, self._shape.spellings)
         if self._shape.kind == PROMPT:
-            return _prompt_only(conversation)
+            return _prompt_only(conversation, self._shape)
         if "label" in self._columns:
             # The rating is for the last answer. Everything before that answer is its prompt.
             last = max((at for at, each in enumerate(conversation.trained) if each), default=None)
@@ -178,8 +211,14 @@ class _RecordReader:
         request = self._value("prompt") if "prompt" in self._columns else None
         tools = request.get("tools") if isinstance(request, dict) and "messages" in request else None
         messages = images.place_images(messages, self._images(messages))
-        tools = message_formats.read_tools(tools or self._value("tools"))
-        return Conversation(messages, trained, tools, self._variables())
+        images.refuse_unfilled_boxes(self._record, messages)
+        tools, variables = message_formats.read_tools(tools or self._value("tools")), self._variables()
+        if not variables.get("documents"):
+            prompted = row_types.prompted_turns((messages, trained), asks_in_system=self._shape.asks_in_system)
+            if prompted != trained:
+                self.leftovers.add({"answers to blank prompts": True})
+            trained = prompted
+        return Conversation(messages, trained, tools, variables)
 
     def _images(self, messages: list[Message]) -> list[str] | None:
         """Return the path or URL of each image in the row's image column, or None if it has no such column."""
@@ -244,14 +283,19 @@ class _RecordReader:
         if chosen and not prompt and [message.role for message in side[0]] == ["assistant"]:
             # ms-swift gives a whole conversation, and another last answer.
             prompt = chosen[0][:-1]
-        return row_types.prepend_prompt(prompt, side)
+        return row_types.prepend_prompt(prompt or [_BLANK_PROMPT] * ("prompt" in self._columns), side)
 
     def _prompt(self) -> list[Message]:
+        has_context = "context" in self._columns or (self._shape.detected and self._columns["prompt"] == "instruction")
+        context = self._pieces("context") if has_context else []
         if turns := messages_in(self._value("prompt")):
-            return read_messages(turns, self.leftovers)[0]
-        columns = [self._pieces("prompt")]
-        if "context" in self._columns or (self._shape.detected and self._columns["prompt"] == "instruction"):
-            columns.append(self._pieces("context"))
+            messages = read_messages(turns, self.leftovers)[0]
+            if not _is_blank(context):
+                messages[-1] = messages[-1].with_parts(*messages[-1].parts, "\n\n", *context)
+            return messages
+        if _is_blank(context) and self._is_unfilled("prompt"):
+            return [_BLANK_PROMPT]
+        columns = self._pieces("prompt"), context
         separated = [piece for pieces in columns if not _is_blank(pieces) for piece in ("\n\n", *pieces)]
         return [Message.of("user", *separated[1:])]
 
@@ -274,6 +318,7 @@ class _RecordReader:
 
     def _answer(self, role: str, value: Any, reasoning: str = "") -> Message:
         self._note_structure(role, value)
+        value = "" if self._is_unfilled(role) else value
         return message_formats.answer_of(value, f"the column {self._columns[role]}", self.leftovers, reasoning)
 
     def _note_structure(self, role: str, value: Any) -> None:
@@ -291,16 +336,25 @@ class _RecordReader:
             is_absent = role in OPTIONAL_COLUMNS and normalise_name(source) not in self._record
             return None if is_absent else self._column(source)
         # One pass of plain substitution: braces in the data, and anything else in the template, stay text.
-        pieces: list[str | ImagePart] = []
-        for at, each in enumerate(_PLACEHOLDER.split(source)):
-            pieces += self._substitute(each) if at % 2 else [each]
+        first, *rest = _PLACEHOLDER.split(source)
+        pieces: list[str | ImagePart] = [first]
+        for name, decimals, following in zip(rest[::3], rest[1::3], rest[2::3], strict=True):
+            pieces += [*self._substitute(name, decimals), following]
         text = plain_text(pieces)
         return Content(pieces) if text is None else text
 
-    def _substitute(self, name: str) -> list[str | ImagePart]:
+    def _substitute(self, name: str, decimals: str | None) -> list[str | ImagePart]:
+        value = self._column(name)
         if normalise_name(name) == normalise_name(self._columns.get("images", "")):
-            return [ImageSlot() for _ in images.image_sources(self._column(name))]
-        return pieces_of(self._column(name), f"the column {name}", self.leftovers)
+            return [ImageSlot() for _ in images.image_sources(value)]
+        if decimals:
+            return [_with_decimals(as_text(value), int(decimals))]
+        return pieces_of(value, f"the column {name}", self.leftovers)
+
+    def _is_unfilled(self, role: str) -> bool:
+        """Return whether a role has a template whose columns are all blank in this row."""
+        values = [self._column(name) for name, _ in _PLACEHOLDER.findall(self._columns[role])]
+        return bool(values) and all(is_empty(each.strip() if isinstance(each, str) else each) for each in values)
 
     def _column(self, name: str) -> Any:
         if (key := normalise_name(name)) not in self._record:
@@ -309,8 +363,21 @@ class _RecordReader:
         return self._record[key]
 
 
-def _prompt_only(conversation: Conversation) -> PromptOnly | Document:
-    if (history := conversation.as_prompt()) is None:
+def _as_prompt(conversation: Conversation, shape: Shape) -> Conversation | None:
+    """Return a conversation without its last answers, or None if that leaves nothing to answer."""
+    messages = without_last_answers(conversation.messages)
+    if all(message.role == "system" for message in messages) or _has_blank_prompt(conversation, shape):
+        return None
+    return replace(conversation, messages=messages, trained=[False] * len(messages))
+
+
+def _has_blank_prompt(conversation: Conversation, shape: Shape) -> bool:
+    is_blank = row_types.has_blank_prompt(conversation.messages, asks_in_system=shape.asks_in_system)
+    return is_blank and not conversation.variables.get("documents")
+
+
+def _prompt_only(conversation: Conversation, shape: Shape) -> PromptOnly | Document:
+    if (history := _as_prompt(conversation, shape)) is None:
         return Document("")
     answers = conversation.messages[len(history.messages) :]
     return PromptOnly(history, next((answer for answer in answers if not answer.is_blank), None))
@@ -320,8 +387,47 @@ def _is_blank(pieces: list[str | ImagePart]) -> bool:
     return all(isinstance(piece, str) and not piece.strip() for piece in pieces)
 
 
+def _columns_for(record: Record, columns: Columns) -> Columns:
+    """Return the columns with each optional part decided for this row, less the optional roles that are left empty."""
+    if not any("[?" in source for source in columns.values()):
+        return columns
+
+    def chosen(part: re.Match[str]) -> str:
+        is_filled = not any(is_empty(record.get(name)) for name in columns_named_in(part[1]))
+        return part[1] if is_filled else part[2] or ""
+
+    decided = {role: _OPTIONAL_PART.sub(chosen, source) for role, source in columns.items()}
+    return {role: source for role, source in decided.items() if source or role not in OPTIONAL_COLUMNS}
+
+
+def required_columns(source: str) -> list[str]:
+    """Return the columns that a name or a template needs even where its optional parts are left out."""
+    rest = _OPTIONAL_PART.sub(r"\2", source)
+    return columns_named_in(rest) if rest else []
+
+
 def columns_named_in(source: str) -> list[str]:
-    return [normalise_name(name) for name in _PLACEHOLDER.findall(source) or [source]]
+    source = _OPTIONAL_PART.sub(r"\1\2", source)
+    return [normalise_name(name) for name, _ in _PLACEHOLDER.findall(source) or [(source, "")]]
+
+
+def with_formats(source: str, names: list[str], spec: str) -> str:
+    """Return a column's name, or a template, as a template in which the columns `names` have a format such as .0f."""
+
+    def formatted(found: re.Match[str]) -> str:
+        return f"{{{found[1]}:{spec}}}" if normalise_name(found[1]) in names and not found[2] else found[0]
+
+    if _PLACEHOLDER.search(source):
+        return _PLACEHOLDER.sub(formatted, source)
+    return f"{{{source}:{spec}}}" if normalise_name(source) in names else source
+
+
+def _with_decimals(text: str, decimals: int) -> str:
+    """Add or remove a number's last zeros, to give it this many decimals. It is never rounded."""
+    if not (number := _NUMBER.fullmatch(text)):
+        return text
+    fraction = (number[2] or "").rstrip("0").ljust(decimals, "0")
+    return f"{number[1]}.{fraction}" if fraction else number[1]
 
 
 def is_span(value: Any) -> bool:

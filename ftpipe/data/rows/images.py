@@ -31,7 +31,11 @@ IN_ANY_ROW = (*USUAL_COLUMNS, "img", "image_path", "image_paths", "image_file", 
 IMAGE_COLUMNS = (*IN_ANY_ROW, "file_name")
 IMAGE_IN_ANSWER = "an answer holds an image, and a model can only learn to write text"
 _ENCODED_KEYS = ("bytes", "base64", "data")
-_SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "url", "path")
+_SOURCE_KEYS = ("image_url", "image", "source", "inline_data", "inlineData", "url", "path", "value")
+# What xtuner writes into the text where an image belongs.
+_XTUNER_TAG = re.compile("<img><IMG_CONTEXT></img>|<IMG_CONTEXT>")
+_TAG = re.compile(f"{IMAGE_TAG}|{_XTUNER_TAG.pattern}")
+_BOX_TAG = re.compile("<bbox>|<ref-object>")
 
 
 @dataclass(frozen=True)
@@ -190,7 +194,7 @@ def _awaits_images(messages: list[Message], value: Any) -> bool:
     # The prompt `docker run <image>` must stay text when the column holds `ubuntu:24.04`.
     takes_tags = isinstance(value, list) or str(value).startswith(("http://", "https://"))
     has_slots = any(isinstance(image, ImageSlot) for image in images_in(messages))
-    return has_slots or (takes_tags and any(IMAGE_TAG in message.text for message in messages))
+    return has_slots or (takes_tags and any(_TAG.search(message.text) for message in messages))
 
 
 def place_images(messages: list[Message], sources: list[str] | None) -> list[Message]:
@@ -200,8 +204,7 @@ def place_images(messages: list[Message], sources: list[str] | None) -> list[Mes
     if any(message.images for message in messages if message.role == "assistant"):
         raise RowError(IMAGE_IN_ANSWER)
     sources = sources or []
-    if not images_in(messages):
-        messages = _with_slots(messages, len(sources))
+    messages = list(map(_at_their_tags, messages)) if images_in(messages) else _with_slots(messages, len(sources))
     images, numbers = images_in(messages), itertools.count()
     wanted = [next(numbers) if each.index is None else each.index for each in images if isinstance(each, ImageSlot)]
     # A column may also just repeat the images that the messages name themselves.
@@ -217,12 +220,36 @@ def place_images(messages: list[Message], sources: list[str] | None) -> list[Mes
     ]
 
 
+def _at_their_tags(message: Message) -> Message:
+    """Move a message's image parts to the tags in its text, if it has a tag for each."""
+    first, *rest = _TAG.split(message.text)
+    if rest and len(rest) == len(message.images):
+        return message.with_parts(first, *itertools.chain(*zip(message.images, rest, strict=True)))
+    if message.role != "assistant" and _XTUNER_TAG.search(message.text):
+        raise RowError(
+            f"a message has {count(len(message.images), 'image')}, and <IMG_CONTEXT> {count(len(rest), 'time')}; "
+            "write it once for each image, or not at all"
+        )
+    return message
+
+
+def refuse_unfilled_boxes(record: Record, messages: list[Message]) -> None:
+    """Refuse ms-swift's tags for the boxes in a row's `objects`, since each model has its own way to write a box."""
+    for message in messages if record.get("objects") else ():
+        if tag := _BOX_TAG.search(message.text.replace("<bbox>", "") if "</bbox>" in message.text else message.text):
+            raise RowError(
+                f"its text holds ms-swift's {tag[0]}, which would be trained as a word, since models differ in how "
+                "they write and scale boxes; write the names and boxes of the column objects into the text as the "
+                'model should give them, such as {"bbox_2d": [40, 60, 300, 400], "label": "cup"}'
+            )
+
+
 def _with_slots(messages: list[Message], images: int) -> list[Message]:
     """Turn <image> tags into placeholders. Without tags, put `images` placeholders in the first user message."""
     messages = list(messages)
     for at, message in enumerate(messages):
         if message.role != "assistant":
-            first, *rest = message.text.split(IMAGE_TAG)
+            first, *rest = _TAG.split(message.text)
             messages[at] = message.with_parts(first, *[part for text in rest for part in (ImageSlot(), text)])
     if images and not images_in(messages):
         question = next((at for at, message in enumerate(messages) if message.role == "user"), None)

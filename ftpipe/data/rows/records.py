@@ -30,9 +30,6 @@ Payload = bytes | dict[str, Any]
 # A parsed row: its values by column name.
 Record = dict[str, Any]
 
-# pandas writes NaN for an empty cell.
-_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
-
 _ORDERINGS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 _COMPARISONS = {**_ORDERINGS, "!=": operator.ne, **dict.fromkeys(("==", "=", ""), operator.eq)}
 _CONDITION = re.compile(f"({'|'.join(_COMPARISONS)})(.*)", re.DOTALL)
@@ -41,6 +38,23 @@ _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 class RowError(Exception):
     """Raised when one row cannot be used. The caller adds the row's file and line to the message."""
+
+
+class _JsonDecimal(float):
+    """A JSON number with a fraction or an exponent, which keeps its spelling for use as text: 3.10 is not 3.1."""
+
+    __slots__ = ("spelling",)
+    spelling: str
+
+
+def _decimal(spelling: str) -> float:
+    number = _JsonDecimal(spelling)
+    number.spelling = spelling
+    return number
+
+
+# pandas writes NaN for an empty cell.
+_DECODER = json.JSONDecoder(parse_float=_decimal, parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def parse_record(payload: Payload) -> dict[str, Any]:
@@ -157,15 +171,29 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 def as_text(value: Any) -> str:
     """Convert a value to text. Numbers, lists and dicts become JSON, and bytes raise RowError."""
+    if isinstance(value, dict | list | int | float):
+        return _as_json(value)
+    return "" if value is None else _as_string(value)
 
-    def as_string(other: Any) -> str:
-        if isinstance(other, bytes):
-            raise RowError(f"the row holds binary data, such as an image or audio, in place of text; {NO_OTHER_MEDIA}")
-        return str(other)
 
-    if isinstance(value, dict | list | bool | int | float):
-        return json.dumps(value, ensure_ascii=False, default=as_string)
-    return "" if value is None else as_string(value)
+def _as_json(value: Any) -> str:
+    # json.dumps has no hook for the spelling of a float.
+    if isinstance(value, _JsonDecimal):
+        return value.spelling
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_json(as_text(key))}: {_as_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_json, value)) + "]"
+    return _ENCODER.encode(value)
+
+
+def _as_string(value: Any) -> str:
+    if isinstance(value, bytes):
+        raise RowError(f"the row holds binary data, such as an image or audio, in place of text; {NO_OTHER_MEDIA}")
+    return str(value)
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_string)
 
 
 def stringify(value: Any) -> str:

@@ -101,6 +101,29 @@ def make_pair(chosen: Conversation, rejected: Conversation) -> Pair:
     return Pair(first, second)
 
 
+def prompted_turns(turns: Turns, *, asks_in_system: bool) -> list[bool]:
+    """Return whether each message is trained, leaving out the answers that reply to a blank prompt."""
+    messages, trained = turns
+    if not any(message.role == "user" and message.is_blank for message in messages):
+        return trained
+    prompted = (not has_blank_prompt(messages[:at], asks_in_system=asks_in_system) for at in range(len(messages)))
+    return [is_trained and is_prompted for is_trained, is_prompted in zip(trained, prompted, strict=True)]
+
+
+def has_blank_prompt(messages: list[Message], *, asks_in_system: bool = False) -> bool:
+    """Return whether the last prompt is only blank user messages. With `asks_in_system`, the system's counts too."""
+    is_blank = False
+    for message in reversed(messages):
+        if message.role == "assistant":
+            if is_blank:
+                break
+        elif message.role == "user" and message.is_blank:
+            is_blank = True
+        elif message.role != "system" or (asks_in_system and not message.is_blank):
+            return False
+    return is_blank
+
+
 def is_rating(value: Any) -> bool:
     return not isinstance(value, dict | list | bytes) and comparable(value) in _GOOD | _BAD
 
@@ -140,6 +163,8 @@ def read_pretokenized(ids: Any, rest: Record) -> Pretokenized:
 
 def _numbers(value: Any, name: str) -> list[int]:
     values = as_list(value or [], name)
-    if not all(isinstance(each, int) for each in values):
+    if all(isinstance(each, int) for each in values):
+        return values
+    if not all(isinstance(each, int | float) and each % 1 == 0 for each in values):
         raise RowError(f"{name} must be a list of whole numbers")
-    return values
+    return list(map(int, values))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.data.rows.records import is_empty, normalise_name
+from ftpipe.data.rows.records import comparable, is_empty, normalise_name
 
 # Each leftover's name, with the kinds that it was seen to have.
 LeftoverKinds = dict[str, list[str]]
@@ -24,8 +24,18 @@ _CLASS_NAMES = re.compile(
     r"(\w+_)?(label|category|class|intent|sentiment|emotion|topic|team|department|queue|priority|severity|rating|stars)"
     r"s?(_(name|text|id))?"
 )
+# A template of just one column's numbers, such as {stars:.0f}.
+_FORMATTED = re.compile(r"^\{(.*):\.\df\}$")
 # The options of a multiple-choice question matter however short they are.
 OPTION = re.compile(r"((option|choice|answer|op)_?)?[a-h]|(option|choice)_?\d")
+# Names of fields that hold what a prompt asks about, and of those that hold a chain of thought.
+_EVIDENCE = re.compile(
+    r"(?!original_|raw_)(\w+_)?(context|passage|paragraph|article|document|story|table|schema|evidence|premise"
+    r"|hypothesis|background|transcript)s?(_?(text|\d))?|input|(input|source)_text|body"
+)
+THOUGHT = re.compile(r"(\w+_)?(cot|reasoning|thinking|thoughts?|rationale)(_(content|text|trace|process|trajectory))?")
+# The column in which predict marks the answers that reached the token limit.
+_CUT_OFF = re.compile(r"(\w+_)?cut_off")
 _BOOKKEEPING = re.compile(
     r"(.*_)?(u?u?id|idx|index|hash|ur[il]|link|path|file(name)?|source|dataset|split|license|date|time(stamp)?|at"
     r"|lang(uage)?|model|version|author|meta(data)?|kwargs|signature)s?|unnamed.*"
@@ -33,6 +43,8 @@ _BOOKKEEPING = re.compile(
 # Three words, or a run of a script that has no spaces. The match starts at a word's last letter: trying each of its
 # letters takes quadratic time on a long hash or on base64.
 _PROSE = re.compile(r"[^\W\d](?:[^\w\s]|\d)*\s+\S+\s+\S|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+# In a script that has no spaces, each character counts as a word.
+_WORD = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]|[^\W\u0e00-\u0e7f\u3040-\u9fff]+")
 _LONGEST_VERDICT = 24
 
 
@@ -45,8 +57,14 @@ class Kind:
     VERDICT = "verdict "
     # Structures that would be trained as text: objects, a list of plain values, and a Python literal.
     JSON, LIST, LITERAL = "json", "list", "literal"
-    # A role beside raw text, which suggests one turn in each row, and a mark that the row belongs to a test split.
-    THREAD, TEST_SPLIT = "thread", "test split"
+    # A role beside raw text, which suggests one turn in each row.
+    THREAD = "thread"
+    # A mark that the row's answer is not whole.
+    CUT_OFF = "cut off"
+    # What the prompt lacks: an option to choose, what it asks about, and what differs between rows with one prompt.
+    OPTION, EVIDENCE, TELLS_APART = "option", "evidence", "tells apart"
+    # A chain of thought under a name that is not read, and an image's name or address in a column that is not.
+    THOUGHT, IMAGE = "thought", "image"
 
 
 @dataclass
@@ -73,18 +91,28 @@ class Leftovers:
             is_short = not isinstance(value, dict | list) and len(str(value)) <= _LONGEST_VERDICT
             if is_raw_text and key == "role":
                 yield name, Kind.THREAD
-            elif key == "split" and str(value).lower() in ("test", "validation", "valid", "dev", "eval"):
-                yield name, Kind.TEST_SPLIT
+            elif not is_raw_text and _CUT_OFF.fullmatch(name) and is_short and comparable(value) == 1:
+                yield name, Kind.CUT_OFF
             elif not is_raw_text and OPTION.fullmatch(name):
-                yield name, Kind.TEXT
+                yield name, Kind.QUIET if _is_among(str(value), used_texts) else Kind.OPTION
+            elif not is_raw_text and name in ("choices", "options"):
+                yield (
+                    name,
+                    Kind.QUIET if all(_is_among(each, used_texts) for each in _strings(value)) else Kind.EVIDENCE,
+                )
             elif is_raw_text and _CLASSES.fullmatch(key):
                 yield name, Kind.CLASS
             # A rating matters only if the objective imitates every answer, good or bad.
             elif learns_all and not is_raw_text and is_short and is_verdict(key):
                 yield name, Kind.VERDICT + str(value).strip().lower()
+            elif is_bookkeeping(key) or not any(_is_new_prose(each, used_texts) for each in _strings(value)):
+                yield name, Kind.QUIET
+            elif not is_raw_text and _EVIDENCE.fullmatch(key) and _is_mostly_new(value, used_texts):
+                yield name, Kind.EVIDENCE
+            elif learns_all and not is_raw_text and THOUGHT.fullmatch(name) and _is_mostly_new(value, used_texts):
+                yield name, Kind.THOUGHT
             else:
-                is_text = not is_bookkeeping(key) and any(_is_new_prose(each, used_texts) for each in _strings(value))
-                yield name, Kind.TEXT if is_text else Kind.QUIET
+                yield name, Kind.TEXT
 
 
 def is_verdict(name: str) -> bool:
@@ -94,7 +122,7 @@ def is_verdict(name: str) -> bool:
 
 def names_a_class(name: str) -> bool:
     """Return whether a column's name suggests a classifier's labels, such as `category` or `intent`."""
-    return bool(_CLASS_NAMES.fullmatch(normalise_name(name)))
+    return bool(_CLASS_NAMES.fullmatch(normalise_name(_FORMATTED.sub(r"\1", name))))
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -117,8 +145,26 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
+def is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text[:2000]))
+
+
+def words_in(text: str) -> set[str]:
+    return set(_WORD.findall(text.casefold()))
+
+
+def _is_among(text: str, used_texts: list[str]) -> bool:
+    return any(text.strip() in used for used in used_texts)
+
+
+def _is_mostly_new(value: Any, used_texts: list[str]) -> bool:
+    """Return whether a field is more than a copy of trained text that was tidied or shortened a little."""
+    words = words_in(" ".join(_strings(value)))
+    return 4 * len(words - words_in(" ".join(used_texts))) > len(words)
+
+
 def _is_new_prose(text: str, used_texts: list[str]) -> bool:
     """Return whether `text` is prose that does not just repeat `used_texts`, the texts that are trained on."""
-    if not _PROSE.search(text[:2000]) or any(text.strip() in used for used in used_texts):
+    if not is_prose(text) or _is_among(text, used_texts):
         return False
     return len(used_texts) < 2 or not all(used.strip() in text for used in used_texts)

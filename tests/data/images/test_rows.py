@@ -75,6 +75,10 @@ SPELLINGS = {
     },
     "beside its file's name": chat({"type": "image", "path": PATH}, ASKED, file_name="0.png"),
     "beside an empty column": chat("What?", images=None, image=PATH),
+    "parts with values": chat({"type": "image_url", "value": PATH}, {"type": "text", "value": "What?"}),
+    "xtuner": chat({"type": "image_url", "image_url": {"url": PATH}}, {"type": "text", "text": "<IMG_CONTEXT>What?"}),
+    "xtuner, with a column": chat("<IMG_CONTEXT>What?", image=PATH),
+    "a part and its tag": chat({"type": "text", "text": "<image>What?"}, {"type": "image", "path": PATH}),
     "named twice": chat({"type": "image", "path": PATH}, ASKED, images=[PATH]),
 }
 
@@ -300,3 +304,27 @@ def test_an_address_is_fetched_once_and_only_when_the_command_allows_it(pictured
 def test_a_caption_that_holds_the_answer_is_named_beside_a_question_of_only_an_image():
     row = chat({"type": "image", "path": PATH}, caption="A stone. It lies by the river.")
     assert detect_shape([row], None, None, "rows").leftovers == {"caption": ["text"]}
+
+
+def test_each_image_goes_to_its_own_tag_and_a_tag_too_many_is_refused(encoder, album):
+    parts = [{"type": "image", "path": f"pictures/{at}.png"} for at in (0, 1)]
+    tagged = {"type": "text", "text": "Is <IMG_CONTEXT> like <IMG_CONTEXT>?"}
+    plain = {"messages": [said("user", "Is ", 0, " like ", 1, "?"), said("assistant", "A stone.")]}
+    (expected,), (found,) = (encoded(encoder, row, album)[1] for row in (plain, chat(*parts, tagged)))
+    assert found.ids.tolist() == expected.ids.tolist() and found.spans == expected.spans
+    assert "1 image, and <IMG_CONTEXT> 2 times" in encoded(encoder, chat(parts[0], tagged), album)[0].problem
+
+
+@pytest.mark.parametrize(
+    ("asked", "answer", "tag"),
+    [
+        ("Where is the <ref-object>?", "Here.", "<ref-object>"),
+        ("Where?", "<bbox>", "<bbox>"),
+        ("?", "<bbox>1</bbox>", ""),
+    ],
+)
+def test_a_tag_for_a_box_in_another_column_is_not_trained_as_a_word(encoder, album, asked, answer, tag):
+    row = {"question": asked, "answer": answer, "image": PATH}
+    outcome, _ = encoded(encoder, row | {"objects": {"ref": ["cup"], "bbox": [[4, 6, 30, 40]]}}, album)
+    assert f"ms-swift's {tag}" in outcome.problem if tag else outcome.problem is None
+    assert encoded(encoder, row, album)[0].problem is None

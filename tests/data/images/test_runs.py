@@ -71,7 +71,9 @@ def test_an_edited_image_reruns_training_and_a_moved_folder_does_not(pictured, m
 def test_a_broken_image_is_named_skipped_or_mended(pictured, capsys):
     Path("pictures/7.png").rename("later.png")
     settings = "data.eval_rows=0", "until=tokenize"
-    with pytest.raises(InputError, match=r"data.jsonl, line 8: the image .*pictures/7.png is missing\. Fix the row"):
+    with pytest.raises(
+        InputError, match=r"data.jsonl, line 8: the image .*pictures/7.png is missing; .*\. Fix the row"
+    ):
         pictured.run(*settings)
     assert pictured.run(*settings, "data.broken_rows=skip").record["data"]["dropped"] == {"broken": 1}
     Path("later.png").rename("pictures/7.png")
@@ -156,11 +158,16 @@ def test_a_column_of_images_that_is_not_read_is_named(pictured, capsys):
         return "is not read as images. If it holds some, name it: " in " ".join(capsys.readouterr().err.split())
 
     assert not is_warned()
-    assert all(
-        is_warned(f"data.columns.prompt={each}", "data.columns.answer=answer") for each in ("question", "{image}?")
-    )
+    for prompt in ("question", "{image}?"):
+        named = f"data.columns.prompt={prompt}", "data.columns.answer=answer"
+        with pytest.raises(InputError, match=r"not read as images\.\n  To show them .* data\.columns\.images=image\n"):
+            is_warned(*named)
+        assert not is_warned(*named, "data.columns.images=image") and not is_warned(*named, "data.check_fields=false")
     rows = rows_of(pictured.data)
-    for more in ({"image": "https://a.invalid/photo/1"}, {"img": "pictures/0.png"}):
+    write_rows(pictured.data, [row | {"image": "https://a.invalid/photo/1"} for row in rows])
+    with pytest.raises(InputError, match="the column image is not read as images"):
+        is_warned()
+    for more in ({"image": "ubuntu:24.04"}, {"img": "pictures/0.png"}):
         write_rows(pictured.data, [row | more for row in rows])
         assert is_warned()
     photos = [{"photo": picture(0), "question": "What?", "answer": "This."}]

@@ -51,7 +51,7 @@ def test_a_training_row_keeps_the_text(encoder, album, opened, text):
             outcome = each.encode(RawRow(row, detect_shape([row], None, None, "rows"), str(album)))
             assert outcome.problem is None and text in each.tokenizer.decode(outcome.rows[0][-1].ids)
             assert not any(sequence.spans for sequence in outcome.rows[0])
-            assert (Flag.CONTROL_TOKENS in outcome.flags) == (text == PLACEHOLDER and each is encoder)
+            assert (Flag.SPECIAL_TOKENS in outcome.flags) == (text == PLACEHOLDER and each is encoder)
     assert opened == []
 
 

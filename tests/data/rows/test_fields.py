@@ -61,9 +61,9 @@ def test_three_words_are_text_and_one_long_string_is_not(recorder, value, is_tex
     assert bool(warnings_on(rows, recorder)) == is_text
 
 
-def test_options_and_reasoning_are_offered_their_own_places(recorder):
-    (warning,) = warnings_on([{"question": "Q", "A": "0 m", "B": "1 m", "Complex_CoT": PROSE, "answer": "B"}], recorder)
-    (found,) = contents(bounded("data.path=a.jsonl", *IN_FILE_ORDER, *offered(warning)[0]).train)
+def test_options_and_reasoning_are_offered_their_own_places():
+    write_rows("a.jsonl", [{"question": "Q", "A": "0 m", "B": "1 m", "Complex_CoT": PROSE, "answer": "B"}])
+    (found,) = contents(bounded("data.path=a.jsonl", *IN_FILE_ORDER, *offered(refusal("a.jsonl"))[0]).train)
     assert dicts(found) == [user("Q A) 0 m B) 1 m"), assistant("B", reasoning_content=PROSE)]
 
 
@@ -78,12 +78,16 @@ def test_each_reading_of_an_ambiguous_file_keeps_the_optional_columns():
     ]
 
 
-def test_single_turns_cut_answers_and_test_rows_are_noticed(recorder):
+def test_single_turns_and_cut_answers_are_noticed():
     assert "each row seems to be one turn" in refusal(write_rows("a.jsonl", [{"text": "Hi", "role": "prompter"}]))
     response = {"choices": [{"message": assistant("It is cut of"), "finish_reason": "length"}]}
     assert "was cut off" in shaped({"request": {"messages": [user("Q")]}, "response": response})[0]
-    rows = [{"question": "Q", "answer": "A", "split": split} for split in ("train", "test")]
-    assert "data.filter.split=train" in warnings_on(rows, recorder)[0] and not warnings_on(rows[1:], recorder)
+
+
+def test_answers_that_predict_marked_as_cut_off_are_refused(pipeline):
+    write_rows(pipeline.data, [{"question": f"Q{n}", "prediction": "A", "cut_off": n < 3} for n in range(8)])
+    keeping, _ = offered(refusal(pipeline.data))
+    assert pipeline.run("until=tokenize", "train.epochs=1", *keeping).record["data"]["usable"] == 5
 
 
 def test_ids_and_repeats_stay_quiet_and_are_listed(pipeline, capsys):
