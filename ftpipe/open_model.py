@@ -94,7 +94,8 @@ class OpenModel:
             self.run, lambda key: not key.startswith(("eval.", "engine.", "device.")), asks_for_code=False
         )
         saved, now = compose_for_inference([], layer).config, self.context.config
-        request = Context(replace(saved, cache=now.cache, data_cache=now.data_cache), Display("error")).data
+        context = Context(replace(saved, cache=now.cache, data_cache=now.data_cache), Display("error"))
+        request = replace(context.data, resumed_run=self.run)
         try:
             if request.fingerprints != self.run.record["data_fingerprint"]:
                 return KnownLabels()

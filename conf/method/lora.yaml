@@ -24,8 +24,13 @@ modules_to_save: null
 # tower as well. Takes frozen, projector or tower.
 vision: frozen
 
-# The adapter's rank on each routed expert. Unset: method.rank divided by the number of experts active per token.
+# The adapter's rank on each routed expert. Unset: method.rank divided by the number of experts active per token. full
+# is method.rank, and suits a model without experts too. Takes a whole number or full.
 expert_rank: null
+
+# Which tokens' embedding rows train beside the adapter. auto takes the added ones, and those of the chat template that
+# are new to their role or look untrained. Takes auto or added.
+token_rows: auto
 
 # Treat a mixture of experts as release 6b36cf5 did: no adapters for the experts, and no 4 bits.
 legacy_experts: false

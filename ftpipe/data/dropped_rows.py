@@ -43,6 +43,7 @@ class Flag(IntFlag):
     HELD_OUT_TWIN = auto()
     LOST_DOCUMENTS = auto()
     SPECIAL_TOKENS = auto()
+    LOST_TOOLS = auto()
     TEST_ROW = auto()
 
 
@@ -74,7 +75,7 @@ DROPS = {
 # These are left out on purpose, and so draw no warning.
 _MEANT = ("filtered", "held_out_twin", "test_row")
 # Stored runs lack these counts, and repeating such a run leaves its run.json as it is.
-_ONLY_IF_ANY = ("lost_documents", "special_tokens")
+_ONLY_IF_ANY = ("lost_documents", "special_tokens", "lost_tools")
 # What would train another model than the rows describe. Training is refused, unless data.check_fields=false.
 _DAMAGE = {
     "lost_reasoning": "The chat template leaves out the reasoning of {rows}. To train it, switch thinking on with "
@@ -96,6 +97,7 @@ _NOTES = {
     "tools_as_text": "The chat template cannot show all of tools, calls and results, so in {rows} they are written "
     "into the text (<tools>, <tool_call>, <tool_response>). The exported template writes them in the same way.",
     "lost_variables": "The chat template does not read the chat_template_kwargs of {rows}, so they change nothing.",
+    "lost_tools": "The chat template does not show the tools of {rows}, and data.labelling writes none into the text.",
     "unprompted": "In {rows} the assistant speaks first. That turn has no prompt, so it is context and is not trained.",
 }
 

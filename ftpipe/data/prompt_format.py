@@ -57,6 +57,8 @@ class PromptFormat:
     template_date: str = DataSettings.template_date
     # How a prompt that spells a control token is read: as in training if that had any, and otherwise as text.
     control_tokens: Literal["text", "tokens"] = "text"
+    # data.labelling, which decides how a class label is tokenized.
+    labelling: str = DataSettings.labelling
     # The template is not the model's own, so the model has not seen its tokens in these roles.
     template_is_foreign: bool = False
     # Training wrote tools into the text, since the template cannot show them.
@@ -88,6 +90,7 @@ class PromptFormat:
             template_args=data.get("template_args") or {},
             template_date=data.get("template_date", cls.template_date),
             control_tokens=data.get("control_tokens") or ("tokens" if record["data"]["control_tokens"] else "text"),
+            labelling=data.get("labelling", cls.labelling),
             has_tools_as_text=bool(record["data"]["tools_as_text"]),
             columns=next(filter(None, columns), record.get("assumed_columns")),
             row_filter=data.get("filter"),
@@ -223,6 +226,8 @@ class PromptFormat:
         tokenizer = load_saved_tokenizer(self.tokenizer_folder, self.trust_remote_code)
         names = "system", "template_args", "template_date", "control_tokens"
         settings = DataSettings(**{name: getattr(self, name) for name in names})
+        # Of the other labellings, only this one changes an answer's tokens.
+        settings = replace(settings, labelling="pieces") if self.labelling == "pieces" else settings
         return Encoder(tokenizer, settings, MAX_ROW_BYTES, images=self.images)
 
     @cached_property

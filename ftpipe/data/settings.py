@@ -25,7 +25,9 @@ SOURCE_KEYS = ("path", "weight", "split", "subset", "revision", "columns")
 
 # Facts that settings depend on. The stage that learns one passes it to `enforce_facts`.
 HUB_DATASET = Condition("a Hub dataset", "on {name}, which is not on the Hub")
-TEXT_FILES = Condition("text files", "on Parquet or Arrow files or on workbooks, which have their own encoding")
+TEXT_FILES = Condition(
+    "text files", "on Parquet, Arrow or PDF files, workbooks or images, which have their own encoding"
+)
 MAPPED_COLUMNS = Condition("rows with those columns", "where the data has other columns")
 FILTERED_COLUMNS = Condition(
     "rows with those columns, not all empty", "where the data has no such column, or it is empty", is_per_entry=True
@@ -52,7 +54,10 @@ class DataSettings:
         None, "A file, folder, glob or Hub dataset, or a list of them.", CONTENT
     )
     split: str | None = setting(
-        None, "The split to train on, with an optional range: `train[:10%]`.", CONTENT, describes="data.path"
+        None,
+        "The split to train on, with an optional range: `train[:10%]`. `all` is every split.",
+        CONTENT,
+        describes="data.path",
     )
     subset: str | None = setting(None, "The dataset's subset (configuration).", CONTENT, describes="data.path")
     revision: str | None = setting(
@@ -73,7 +78,11 @@ class DataSettings:
         needs=[only_with("data.streaming", True), only_with("train.shuffle", True)],
     )
     encoding: str | None = setting(
-        None, "The files' text encoding. Unset, it is detected.", "prepare", describes="data.path", needs=[TEXT_FILES]
+        None,
+        "The text encoding of the files that are not UTF-8 and have no byte-order mark.",
+        "prepare",
+        describes="data.path",
+        needs=[TEXT_FILES],
     )
     columns: dict[str, str] | None = setting(
         None,
@@ -85,8 +94,7 @@ class DataSettings:
     )
     check_fields: bool = setting(
         True,
-        "Check for [fields that training would leave out](data.md#every-field-is-used-or-named), and refuse them or "
-        "warn.",
+        "Refuse rows of which training would [leave out or distort a part](data.md#every-field-is-used-or-named).",
         RUNTIME,
     )
     merge_labels: bool = setting(
@@ -165,6 +173,20 @@ class DataSettings:
         neutral="answers",
         needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
+    labelling: Literal["generation", "turns", "pieces", "content", "appended"] = setting(
+        "generation",
+        "How a conversation is tokenized and labelled. The other values than `generation` repeat what [other "
+        "trainers](migrating.md#other-trainers-labels) do, and `ftpipe import` sets them.",
+        "tokenize",
+        neutral="generation",
+        needs=[replace(CONVERSATIONS, for_values=("turns", "content", "appended"))],
+    )
+    turn_end_tokens: list[str] | None = setting(
+        None,
+        "The tokens besides EOS that get a loss where they follow a message's content.",
+        "tokenize",
+        needs=[only_with("data.labelling", "content")],
+    )
     reasoning: Literal["keep", "inline", "strip"] = setting(
         "keep",
         "What becomes of the answers' [chain of thought](labels.md#reasoning). `keep` trains it as the chat template "
@@ -213,7 +235,7 @@ class DataSettings:
         False, "Download the images that rows name by URL.", RUNTIME, needs=[VISION_MODEL], in_recipes=False
     )
     broken_rows: Literal["stop", "skip"] = setting(
-        "stop", "Whether a row that cannot be read stops the run or is skipped and counted.", "tokenize"
+        "stop", "Whether a row or a file that cannot be read stops the run, or is skipped and counted.", "tokenize"
     )
     template_date: str = setting(
         "2026-01-01", "The date given to a chat template that prints today's date.", "tokenize", needs=[TEMPLATE_DATE]

@@ -36,10 +36,11 @@ class Lora(Method):
     dropout: float
     targets: list[str] | None
     modules_to_save: list[str] | None
-    expert_rank: int | None
+    expert_rank: int | str | None
     legacy_experts: bool
     legacy_targets: bool
     vision: str = "frozen"
+    token_rows: str = "auto"
 
     implementations: ClassVar = {
         "torch": "ftpipe.backends.torch.methods.lora:TorchLora",
@@ -79,12 +80,14 @@ class Lora(Method):
             stacks = []
         if self.dropout and not layers:
             raise refusal("method.dropout", PLAIN_LAYERS)
-        if self.expert_rank and not stacks and not {*layers} & {*experts.layers}:
+        if isinstance(self.expert_rank, int) and not stacks and not {*layers} & {*experts.layers}:
             raise refusal("method.expert_rank", ADAPTED_EXPERTS)
         return Targets(layers, stacks)
 
     def rank_of_experts(self, experts: Experts) -> int:
         """Return each routed expert's LoRA rank. By default it is `rank` divided by the experts active per token."""
+        if isinstance(self.expert_rank, str):
+            return self.rank
         return self.expert_rank or max(self.rank // (1 if self.legacy_experts else experts.active or 1), 1)
 
     def count_parameters(self, model: ModelStats) -> tuple[int, int]:

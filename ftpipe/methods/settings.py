@@ -75,14 +75,22 @@ class MethodSettings:
         needs=_needs("vision", VISION_MODEL, TRAINING_IMAGES),
         neutral="frozen",
     )
-    expert_rank: int | None = setting(
+    expert_rank: int | Literal["full"] | None = setting(
         None,
         "The adapter's rank on each routed expert. Unset: `method.rank` divided by the number of experts active per "
-        "token.",
+        "token. `full` is `method.rank`, and suits a model without experts too.",
         "train",
         at_least=1,
         at_most=65_536,
         needs=_needs("expert_rank", ADAPTED_EXPERTS),
+    )
+    token_rows: Literal["auto", "added"] = setting(
+        "auto",
+        "Which tokens' embedding rows train beside the adapter. `auto` takes the added ones, and those of the chat "
+        "template that are new to their role or look untrained.",
+        "train",
+        needs=_needs("token_rows"),
+        neutral="auto",
     )
     legacy_experts: bool = setting(
         False,

@@ -29,6 +29,7 @@ _MAY_CHANGE = (
     "train.schedule",
     "train.decay_ratio",
     "train.warmup_",
+    "train.max_warmup_steps",
     "train.weight_decay",
     "train.max_grad_norm",
     "train.loss_scale",
@@ -153,10 +154,11 @@ class Continuation:
         # That list decides which embedding rows the parent's checkpoint holds, so it cannot change.
         own = self.run.record["tokens"]["chat_token_ids"]
         if further := {*prompt_format.chat_token_ids} - {*own}:
-            reporter.warn(
-                f"The further rows hold {count(len(further), 'chat token')} that {self.run.path} never met. If the "
-                "model has not learnt those, an adapter leaves them unlearnt: train afresh for the whole length."
-            )
+            problem = f"The further rows hold {count(len(further), 'chat token')} that {self.run.path} never met."
+            fix = "an adapter leaves them unlearnt: train afresh for the whole length."
+            if prompt_format.template_is_foreign and self.run.value("method.rank"):
+                raise InputError(f"{problem} The template is not the model's own, and {fix}")
+            reporter.warn(f"{problem} If the model has not learnt those, {fix}")
         return replace(prompt_format, chat_token_ids=own)
 
     def copy_checkpoints(self, config: Config, checkpoints: Checkpoints) -> None:

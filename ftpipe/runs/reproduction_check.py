@@ -1,15 +1,13 @@
 """Checks that a rerun of a config from `ftpipe share` matches the original run's data, model and result."""
 
-import re
 from typing import Any
 
 from ftpipe.data.sources.data_paths import Source
+from ftpipe.data.sources.dataset_splits import COMMIT
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import RunRecord
 
-# Where the Hub's client puts a dataset's commit: in a downloaded file's path, and in a streamed one's address.
-_COMMIT = re.compile(r"(?:/datasets--[^/]+/snapshots/|^hf://datasets/[^@]+@)([0-9a-f]{40})/")
 _LOSSES = {"eval_loss": "held-out loss", "eval_reward": "held-out reward", "train_loss": "last training loss"}
 
 
@@ -107,7 +105,7 @@ def _losses(record: RunRecord) -> dict[str, Any]:
 
 
 def _commit_of(source: Source) -> str | None:
-    found = _COMMIT.search(source.files[0])
+    found = COMMIT.search(source.files[0])
     # A local path may lead into the Hub's cache too.
     is_hub = found and (source.files[0].startswith("hf://") or source.name.replace("/", "--") in found[0])
     return found[1] if found and is_hub else None

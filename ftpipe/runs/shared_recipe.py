@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import is_template_file
 from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.setting_declarations import RUNTIME, settings_of, values_in_effect
@@ -134,7 +134,7 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     if teacher := record.get("teacher"):
         local = {"objective.teacher": f"./{absolute(teacher['name']).name}"}
         places |= {"objective.teacher_revision": teacher["revision"]} if teacher["revision"] else local
-    if (template := values.get("model.chat_template")) and template not in BUNDLED_TEMPLATES:
+    if (template := values.get("model.chat_template")) and is_template_file(template):
         places["model.chat_template"] = f"./{absolute(template).name}"
     if earlier := values.get("train.continue_from"):
         places["train.continue_from"] = f"./{absolute(earlier).name}"

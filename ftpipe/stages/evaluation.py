@@ -97,11 +97,6 @@ class EvalData:
             if questions and not any(each.reference_tokens for each in questions):
                 first = "The rows have none. Name their column with data.columns.answer, or add eval.score=none."
             raise InputError(f"No answer in the data can be scored by {scorer}. {first}")
-        if settings.is_on and (unscored := len(self.rows) - len(usable)):
-            reporter.warn(
-                f"{unscored:,} of {count(len(self.rows), 'row')} get no score: the data's own answer is "
-                f"missing, is rated bad, is cut by data.max_length, or cannot be read by {scorer}."
-            )
         known = known_labels() if scorer.compares_labels else KnownLabels()
         usable = self._respelled(usable, known)
         answers = [each.reference.content.strip() for each in usable]
@@ -119,6 +114,11 @@ class EvalData:
                 raise InputError(
                     f"No prompt leaves room for the longest label in the model's {context_length:,} tokens."
                 )
+        if unscored := len(self.rows) - len(usable):
+            (reporter.warn if settings.is_on else reporter.info)(
+                f"{unscored:,} of {count(len(self.rows), 'row')} get no score: the data's own answer is missing, is "
+                f"rated bad, is cut by data.max_length or the model's context, or cannot be read by {scorer}."
+            )
         baseline = known.commonest if labels else None
         scoring = Scoring(scorer, usable, self._format, sampling, labels, baseline, is_default=not settings.is_on)
         # An objective that samples has answered every row for its own metrics already.

@@ -78,7 +78,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         _check_terminator(request, result["spelt_terminator"])
     rows = {split: _rows(request, folders[split], result[split]) for split in feeds}
     # Evaluation rows are not in training's key, so their conversations must not decide which embedding rows train.
-    has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.special_tokens
+    has_chat_tokens = prepared.trains_on_chat or result["template_is_foreign"] or request.model_settings.own_tokens
     objective = request.objective.build()
     reached = request.model.within_context(longest_sequence(objective, rows["train"], request.max_length))
     prompt_format = PromptFormat(
@@ -87,6 +87,7 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
         chat_token_ids=result["chat_token_ids"] if has_chat_tokens else [],
         template_is_foreign=result["template_is_foreign"],
         is_chat=prepared.trains_on_chat,
+        labelling=data.labelling,
         system=data.system or result["system"],
         longest=max(longest_sequence(objective, each, request.max_length) for each in rows.values()),
         probe=probe_of(rows["train"], result.get("first_with_images"), reached),

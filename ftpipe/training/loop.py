@@ -168,7 +168,7 @@ class Loop:
             "loss": loss if math.isfinite(loss) else None,
             **made.metrics,
             **step_metrics(objective, made.examples, log_probs),
-            **({"router_loss": None if overflowed else router_loss} if self.train.router_loss else {}),
+            **({"router_loss": None if overflowed else router_loss} if router_loss is not None else {}),
             "lr": lr,
             "grad_norm": None if overflowed else grad_norm,
             "tokens": made.tokens or plan.tokens,

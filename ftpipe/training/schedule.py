@@ -121,14 +121,20 @@ def _length_groups(rows: TokenRows, how_many: int) -> list[NDArray[np.int64]]:
     return np.split(np.argsort(rows.lengths(), kind="stable"), np.arange(1, how_many) * (len(rows) // how_many))
 
 
+def _warmup_steps(train: TrainSettings, total_steps: int) -> int:
+    steps, is_axolotl = train.warmup_steps, train.warmup_rule == "axolotl"
+    if steps is None:
+        share = (train.warmup_ratio or 0) * total_steps
+        steps = min(int(share) if is_axolotl else math.ceil(round(share, 9)), train.max_warmup_steps or total_steps)
+    return 2 if is_axolotl and steps == 1 else steps
+
+
 def learning_rate(train: TrainSettings, step: int, total_steps: int) -> float:
-    """Return the learning rate of a step, counted from 1. It is never zero, even in warm-up or at the last step."""
+    """Return the learning rate of a step, counted from 1. By default it is never zero, not even at either end."""
     assert train.lr is not None
-    warmup = train.warmup_steps
-    if warmup is None:
-        warmup = math.ceil(round((train.warmup_ratio or 0) * total_steps, 9))
+    warmup = _warmup_steps(train, total_steps)
     if step <= warmup:
-        return train.lr * step / warmup
+        return train.lr * (step if train.warmup_rule == "ftpipe" else step - 1) / warmup
     if train.schedule == "constant":
         return train.lr
     decay_steps = total_steps - warmup

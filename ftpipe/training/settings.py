@@ -118,6 +118,20 @@ class TrainSettings:
         below=1,
         excludes="train.warmup_steps",
     )
+    max_warmup_steps: int | None = setting(
+        None,
+        "The most steps that `train.warmup_ratio` may come to.",
+        "train",
+        at_least=1,
+        needs=[only_with("train.warmup_steps", None)],
+    )
+    warmup_rule: Literal["ftpipe", "transformers", "axolotl"] = setting(
+        "ftpipe",
+        "With `transformers`, the warm-up starts at a rate of 0, and so is one step behind. `axolotl` also rounds "
+        "`train.warmup_ratio` down, and makes one step two.",
+        "train",
+        neutral="ftpipe",
+    )
     weight_decay: float = setting(0.0, "AdamW's weight decay. It applies to matrices only.", "train", at_least=0)
     adam_beta1: float = setting(
         0.9, "AdamW's decay rate for the running mean of the gradient.", "train", at_least=0, below=1, neutral=0.9
@@ -134,9 +148,10 @@ class TrainSettings:
         1e-8, "The constant that AdamW adds to its update's denominator.", "train", above=0, neutral=1e-8
     )
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 for no clipping.", "train", at_least=0)
-    router_loss: float = setting(
+    router_loss: float | Literal["model"] = setting(
         0.0,
-        "The weight of a mixture of experts' load-balancing loss, such as 0.001.",
+        "The weight of a mixture of experts' load-balancing loss, such as 0.001. `model` takes the weight in the "
+        "model's config, if it has one.",
         "train",
         at_least=0,
         needs=[ROUTER_LOSS],

@@ -104,8 +104,9 @@ class MlxLora:
             return lambda start, stop: to_host(table.weight[start:stop])
 
         model, tables = self._model, self._model.tables()
+        chat_tokens = self._job.chat_token_ids if self._job.method.token_rows == "auto" else []
         tokens = token_rows(
-            map(reader, tables.values()), self._job.chat_token_ids, model.added_tokens, self._job.template_is_foreign
+            map(reader, tables.values()), chat_tokens, model.added_tokens, self._job.template_is_foreign
         )
         for name in self._row_owners if tokens else ():
             tables[name].set_rows_apart(tokens)

@@ -145,6 +145,7 @@ class TorchBackend:
         self._generator.forget_weights()
         self.engine.zero_grad()
         weight, routers = self._job.train.router_loss, self._loss_model.router_loss
+        weight = routers.own_weight if weight == "model" else weight
         with routers.recording() if weight else nullcontext():
             if weight:
                 # A first pass counts the tokens that each expert gets.

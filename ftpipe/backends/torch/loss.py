@@ -213,7 +213,9 @@ class RouterLoss:
 
     def __init__(self, model: Any) -> None:
         self._decoder = decoder_of(model)
-        self._active = active_experts(model.config.get_text_config().to_dict())
+        config = model.config.get_text_config().to_dict()
+        self._active = active_experts(config)
+        self.own_weight: float = config.get("router_aux_loss_coef", 0) if "output_router_logits" in config else 0
         self._logits: Sequence[Tensor] = ()
         # For each expert: how many tokens were sent to it, and the sum of its probabilities.
         self._sums: list[Tensor] = []

@@ -10,11 +10,12 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns, with_thought
+from ftpipe.data.chat.labelling import Labeller
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.dropped_rows import EncodedRow, Flag
 from ftpipe.data.hold_out import Split, group_of
@@ -25,10 +26,11 @@ from ftpipe.data.rows.column_roles import RowContent
 from ftpipe.data.rows.records import MAX_ROW_BYTES, Record, RowError, RowFilter, parse_record, printable_columns
 from ftpipe.data.rows.row_types import Document, Pair, Pretokenized, PromptOnly, Rated
 from ftpipe.data.rows.unused_fields import is_new_leftover
-from ftpipe.data.sequences import Prompt, Row, Spans, TokenSequence, spans_within
+from ftpipe.data.sequences import Prompt, TokenSequence
 from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.data_paths import RawRow
-from ftpipe.data.tokenizer import TOKEN_BREAK, Vocabulary, add_special_tokens, any_of, load_tokenizer, use_template
+from ftpipe.data.tokenizer import TOKEN_BREAK, Vocabulary, add_own_tokens, any_of, load_tokenizer, use_template
+from ftpipe.data.tokens.loss_masks import TokenizedTurns, label_prompts, shortened_pair
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
 from ftpipe.pipeline.errors import InputError
@@ -36,44 +38,6 @@ from ftpipe.pipeline.unused_settings import enforce_facts
 
 # The two ends of a token's character offsets.
 _START, _END = itemgetter(0), itemgetter(1)
-
-
-class _TokenizedTurns(NamedTuple):
-    """A tokenized conversation, with the token positions of its images and of the assistant turns to train on."""
-
-    ids: list[int]
-    spans: Spans
-    # Each turn's token positions.
-    turns: dict[Turn, slice]
-
-    def labelled(self, max_length: int) -> TokenSequence:
-        # An image is whole, or the sequence ends before it.
-        end = min([max_length, *(span.start for span in self.spans if span.stop > max_length)])
-        ids = np.array(self.ids[:end], np.int32)
-        loss_mask = np.zeros(len(ids), np.bool_)
-        for positions in self.turns.values():
-            loss_mask[positions] = True
-        return TokenSequence(ids, loss_mask, spans=spans_within(self.spans, 0, end))
-
-    def shortened(self, max_length: int) -> TokenSequence:
-        """Keep whole exchanges while they fit, and then the starts of the next prompt and of its answer."""
-        whole = self.labelled(len(self.ids))
-        exchanges = pairwise([slice(0), *self.turns.values()])
-        start, answer = next(((last.stop, own) for last, own in exchanges if own.stop > max_length), (0, None))
-        if answer is None:
-            return self.labelled(max_length)
-        prompt_end = start + _prompt_share(answer.start - start, answer.stop - answer.start, max_length - start)
-        if any(span.stop > prompt_end for span in self.spans if span.start < answer.start):
-            return self.labelled(start)
-        kept = np.r_[:prompt_end, answer][:max_length]
-        return TokenSequence(whole.ids[kept], whole.loss_mask[kept], spans=spans_within(self.spans, 0, prompt_end))
-
-
-def _prompt_share(prompt: int, answer: int, room: int) -> int:
-    """Return how many tokens a prompt keeps. A side under half of the room stays whole, or else both shrink alike."""
-    if 2 * answer < room:
-        return room - answer
-    return prompt if 2 * prompt < room else room - int(room * (answer / (prompt + answer)))
 
 
 class Encoder:
@@ -128,7 +92,12 @@ class Encoder:
         # A caller that cares about a broken row has encoded all of it before.
         with suppress(RowError):
             if (encoded := self.conversation(alone)).rows and Flag.TRUNCATED not in encoded.flags:
-                return encoded.rows[0][-1].split_last_answer()
+                prompt, answer = encoded.rows[0][-1].split_last_answer()
+                if self._settings.labelling == "generation":
+                    return prompt, answer
+                # data.labelling may go on past the stop token, where generation ends.
+                stops = [self.vocabulary.added.get(token) in self.chat.terminators for token in answer]
+                return prompt, answer[: max((at for at, stop in enumerate(stops, 1) if stop), default=None)]
         return None
 
     def special_tokens(
@@ -233,6 +202,9 @@ class Encoder:
             ids.append(eos)
         if len(leading) + len(ids) < 2:
             return EncodedRow(flags=Flag.EMPTY)
+        is_one_piece = self._settings.labelling == "pieces"
+        if is_one_piece:
+            leading, ids = [], leading + ids
         room = self.chunk_length - len(leading)
         cuts = [*range(0, len(ids), room), len(ids)]
         if len(ids) > room:
@@ -243,7 +215,7 @@ class Encoder:
                 cuts = cuts[:2]
             elif cuts[-1] - cuts[-2] == 1:
                 # A token alone has nothing to be predicted from.
-                cuts[-2] -= 1
+                cuts[-2:] = cuts[-2:-1] if is_one_piece else [cuts[-2] - 1, cuts[-1]]
         chunks = [np.array(leading + ids[start:stop], np.int32) for start, stop in pairwise(cuts)]
         return EncodedRow([[TokenSequence(chunk, np.ones(len(chunk), np.bool_))] for chunk in chunks], flags)
 
@@ -256,6 +228,8 @@ class Encoder:
         if not wanted:
             return EncodedRow(flags=Flag.NO_ANSWER)
         wanted = wanted[-1:] if self._settings.train_on == "last" else wanted
+        if self._settings.labelling != "generation":
+            return self._in_one_sequence(chat, conversation, wanted, flags)
         overflow = self._settings.effective_overflow
         turns = list(self._reachable_turns(chat, messages, wanted, tools))
         inlines = self._settings.reasoning == "inline"
@@ -272,25 +246,52 @@ class Encoder:
                 sequences = []
             elif overflow == "turns":
                 sequences = self._tokenized([turn for turn in turns if turn in fitting])
-        cut = _TokenizedTurns.shortened if overflow == "shorten" else _TokenizedTurns.labelled
+        cut = TokenizedTurns.shortened if overflow == "shorten" else TokenizedTurns.labelled
         labelled = [cut(each, self.max_length) for each in sequences]
         row = [each for each in labelled if each.loss_mask.any()]
         if self._settings.train_on == "all":
-            _label_prompts(row)
+            label_prompts(row)
         return EncodedRow([row], flags) if row else EncodedRow(flags=Flag.TOO_LONG)
+
+    def _in_one_sequence(self, chat: ChatFormat, row: Conversation, wanted: list[int], flags: Flag) -> EncodedRow:
+        """Tokenize a conversation in another trainer's way, which data.labelling names."""
+        settings, limit = self._settings, self.max_length
+        text, ids, spans, labels = Labeller(chat, self.vocabulary, self.images, settings, row, wanted).labelled()
+        for index in wanted:
+            flags |= check_answer(row.messages[index], Turn(text, 0, len(text), ()))
+        check_context(chat, row.messages[: wanted[-1]], row.tools, Turn(text, len(text), len(text), ()))
+        if len(ids) > limit:
+            flags |= Flag.TRUNCATED
+            if settings.effective_overflow in ("stop", "drop"):
+                labels = []
+            elif settings.effective_overflow == "turns":
+                labels = [each for each in labels if each.stop <= limit]
+        whole = TokenizedTurns(ids, spans, dict(enumerate(labels)))
+        sequence = whole.shortened(limit) if settings.overflow == "shorten" else whole.labelled(limit)
+        if not sequence.labelled_tokens:
+            return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.NO_ANSWER)
+        if settings.train_on == "all" and settings.labelling != "content":
+            sequence.loss_mask[:] = True
+            for span in sequence.spans:
+                sequence.loss_mask[span.start : span.stop] = False
+        return EncodedRow([[sequence]], flags)
 
     def _pair(self, pair: Pair) -> EncodedRow:
         """Tokenize a preference pair as two sequences. Drop it if the sides are equal or either is unusable."""
         if pair.chosen.messages == pair.rejected.messages:
             return EncodedRow(flags=Flag.SAME_ANSWERS)
-        first, second = sides = [self.conversation(side) for side in (pair.chosen, pair.rejected)]
+        shortens = self._settings.overflow == "shorten"
+        encoder = self._unlimited() if shortens else self
+        first, second = sides = [encoder.conversation(side) for side in (pair.chosen, pair.rejected)]
         if dropped := next((side for side in sides if not side.rows), None):
             return dropped
         row = [*first.rows[0], *second.rows[0]]
         if len(row) > 2:
             raise RowError("an answer has several turns, and the chat template cannot show them in one sequence")
         flags = first.flags | second.flags
-        if np.array_equal(row[0].ids, row[1].ids):
+        if shortens and max(map(len, row)) > self.max_length:
+            row, flags = shortened_pair(row, self.max_length), flags | Flag.TRUNCATED
+        if not row or np.array_equal(row[0].ids, row[1].ids):
             return EncodedRow(flags=Flag.TOO_LONG if Flag.TRUNCATED in flags else Flag.SAME_ANSWERS)
         return EncodedRow([row], flags)
 
@@ -301,13 +302,16 @@ class Encoder:
             return EncodedRow(flags=Flag.TOO_LONG)
         reference: list[int] = []
         if row.reference:
-            unlimited = copy(self)
-            unlimited.max_length = MAX_ROW_BYTES
             # Through the template, so that it is read back just as the model's answers are.
-            for *_, answered in unlimited.conversation(with_answer(row.history, row.reference)).rows:
+            for *_, answered in self._unlimited().conversation(with_answer(row.history, row.reference)).rows:
                 reference = answered.ids[answered.loss_mask].tolist()
         details = {"prompt": given, "reference": reference, "columns": printable_columns(record)}
         return EncodedRow([[replace(prompt, details=details)]], flags)
+
+    def _unlimited(self) -> "Encoder":
+        encoder = copy(self)
+        encoder.max_length = MAX_ROW_BYTES
+        return encoder
 
     @property
     def _enough(self) -> int | None:
@@ -329,7 +333,7 @@ class Encoder:
         ids, spans = np.array(encoded.ids, np.int32), self.images.token_spans(in_text, encoded)
         return TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=spans), flags | notes
 
-    def _tokenized(self, turns: list[Turn]) -> list[_TokenizedTurns]:
+    def _tokenized(self, turns: list[Turn]) -> list[TokenizedTurns]:
         """Tokenize the rendered turns, and map each assistant turn's character range to token positions."""
         sequences = []
         for group in group_turns(turns):
@@ -343,7 +347,7 @@ class Encoder:
                 if first < bisect_left(offsets, start, key=_START) and ids[first] in self.vocabulary.added:
                     first += 1
                 positions[turn] = slice(first, bisect_left(offsets, start + turn.end - turn.start, key=_START))
-            sequences.append(_TokenizedTurns(ids, self.images.token_spans(in_text, encoded), positions))
+            sequences.append(TokenizedTurns(ids, self.images.token_spans(in_text, encoded), positions))
         return sequences
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
@@ -387,7 +391,9 @@ class Encoder:
         if self._settings.system and not any(message.role == "system" for message in messages):
             messages, trained = [Message.of("system", self._settings.system), *messages], [False, *trained]
         conversation = Conversation(messages, trained, conversation.tools)
-        if chat.dialect.rewrites(conversation):
+        if self._settings.labelling != "generation":
+            flags |= Flag.LOST_TOOLS if conversation.tools and not chat.dialect.has_tools else Flag(0)
+        elif chat.dialect.rewrites(conversation):
             conversation, flags = chat.dialect.with_tools_as_text(conversation), flags | Flag.TOOLS_AS_TEXT
         if conversation.trained[0]:
             conversation.trained[0], flags = False, flags | Flag.UNPROMPTED
@@ -435,8 +441,8 @@ def open_encoder(
     own = tokenizer.chat_template, len(tokenizer)
     if template is not None:
         use_template(tokenizer, template)
-    add_special_tokens(tokenizer, model.special_tokens or [])
-    encoder = Encoder(tokenizer, data, max_length, model.special_tokens or [], images, chunk_length)
+    add_own_tokens(tokenizer, model)
+    encoder = Encoder(tokenizer, data, max_length, model.own_tokens, images, chunk_length)
     # Probing the template here refuses an unusable one before any row is read.
     shows_date = has_chat and encoder.chat.renderer.shows_date
     variables = [name for name in data.template_args or {} if encoder.chat.renderer.reads(name)]
@@ -447,17 +453,3 @@ def open_encoder(
 def with_answer(history: Conversation, answer: Message) -> Conversation:
     """Append an assistant message to a conversation, and mark it as the only message to train on."""
     return replace(history, messages=[*history.messages, answer], trained=[False] * len(history.messages) + [True])
-
-
-def _label_prompts(row: Row) -> None:
-    """Extend the loss mask to the prompts' text tokens, for data.train_on=all."""
-    previous = np.empty(0, np.int32)
-    for sequence in row:
-        ids, loss_mask = sequence.ids, sequence.loss_mask
-        # Skip the prefix shared with the row's previous sequence, so that it is trained on only once.
-        common = min(len(ids), len(previous))
-        start = next(iter(np.flatnonzero(ids[:common] != previous[:common])), common)
-        loss_mask[start : np.flatnonzero(loss_mask)[-1]] = True
-        for span in sequence.spans:
-            loss_mask[span.start : span.stop] = False
-        previous = ids

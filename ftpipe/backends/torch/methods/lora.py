@@ -116,6 +116,8 @@ def _rows_to_train(model: Any, job: Job, added: list[int]) -> list[int]:
     def reader(table: Tensor) -> ReadRows:
         return lambda start, stop: table[start:stop].detach().float().cpu().numpy()
 
+    if job.method.token_rows == "added":
+        return sorted(added)
     tables = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
     return token_rows(map(reader, tables), job.chat_token_ids, added, job.template_is_foreign)
 
