@@ -78,6 +78,7 @@ SAME_ROWS = {
     "one-line.json": json.dumps(ROWS),
     "lines.json": LINES,
     "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "wrapped-lines.json": '{"data": [\n' + LINES.rstrip().replace("}\n", "},\n") + "\n]}",
     "indented-objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "commas.jsonl": LINES.replace("}\n", "},\n"),
     "bom.jsonl": "\ufeff" + LINES,
@@ -108,8 +109,9 @@ SAME_ROWS = {
 
 @pytest.mark.parametrize("name", SAME_ROWS)
 def test_each_way_of_saving_gives_the_same_rows(name):
-    assert read(saved(name, SAME_ROWS[name])) == pairs(ROWS)
-    assert read(name, *STREAM) == pairs(ROWS)
+    encoding = ["data.encoding=cp1252"] if name.startswith(("cp1252", "zstd-unnamed")) else []
+    assert read(saved(name, SAME_ROWS[name]), *encoding) == pairs(ROWS)
+    assert read(name, *encoding, *STREAM) == pairs(ROWS)
 
 
 def test_an_array_may_hold_what_python_and_people_write_beyond_strict_json():
@@ -174,7 +176,7 @@ GOOD = b'{"question": "q", "answer": "a"}\n'
 )
 def test_a_broken_row_has_its_place_and_spares_its_neighbours(name, content, problem):
     for mode in ((), STREAM):
-        before, broken, after = read(saved(name, content), *mode)
+        before, broken, after = read(saved(name, content), "data.encoding=utf-8", *mode)
         assert before == after == ("q", "a")
         assert problem in broken
 

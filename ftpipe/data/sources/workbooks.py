@@ -1,0 +1,125 @@
+"""Reading one sheet of a workbook: its cells' values, and their texts as the sheet shows them."""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import IO, Any
+from xml.etree import ElementTree
+from zipfile import BadZipFile, ZipFile, is_zipfile
+
+from ftpipe.data.sources.file_formats import open_raw
+from ftpipe.data.sources.number_formats import BUILT_IN, shown
+from ftpipe.pipeline.errors import InputError, first_line
+
+# An .xlsx sheet is searched as text: predict must give back its very bytes, and a parser is ten times slower.
+_ROW, _CELL = (
+    re.compile(rf"<(?P<prefix>(?:\w+:)?){tag}(?P<attributes>\s[^>]*?|)(?:/>|>(?P<content>.*?)</\1{tag}\s*>)", re.DOTALL)
+    for tag in ("row", "c")
+)
+_REFERENCE = re.compile(r"""\sr\s*=\s*["']([A-Z]*)(\d+)""")
+_STYLE = re.compile(r"""\ss\s*=\s*["'](\d+)""")
+
+
+@dataclass(frozen=True)
+class Sheet:
+    name: str
+    # From the cell A1 on, in rows of one length. An empty cell is "".
+    values: list[list[Any]]
+    # The number format of each cell that has one, by row and column.
+    formats: dict[tuple[int, int], str]
+    # Where an .xlsx file keeps the sheet. None in other workbooks, whose formats are not read.
+    part: str | None
+
+    @cached_property
+    def texts(self) -> list[list[str]]:
+        return [
+            [shown(value, self.formats.get((row, column))) for column, value in enumerate(values)]
+            for row, values in enumerate(self.values)
+        ]
+
+
+def read_sheet(location: str, wanted: str | None) -> Sheet:
+    """Read the sheet that is `wanted`, or else the only one with cells."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        with open_raw(location) as file:
+            book = CalamineWorkbook.from_filelike(file)
+            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names if wanted in (None, name)}
+            filled = [name for name, each in sheets.items() if each.height]
+            if len(filled) > 1 or not sheets:
+                problem = f"has no sheet {wanted}" if wanted else "has several sheets"
+                names = ", ".join(filled or book.sheet_names)
+                raise InputError(f"{location} {problem}. Name one with data.subset: {names}.")
+            if not filled:
+                return Sheet("", [], {}, None)
+            return Sheet(filled[0], sheets[filled[0]].to_python(skip_empty_area=False), *_formats(file, filled[0]))
+    except (CalamineError, BadZipFile, ElementTree.ParseError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{location} is not a whole workbook ({first_line(error)}). Save it again, without a password."
+        ) from None
+
+
+def _formats(file: IO[bytes], name: str) -> tuple[dict[tuple[int, int], str], str | None]:
+    """Return the number formats in an .xlsx file's sheet, and the sheet's place in the file."""
+    if not is_zipfile(file):
+        return {}, None
+    with ZipFile(file) as package:
+        if "xl/workbook.xml" not in package.namelist():
+            return {}, None
+        part, codes = _part_of(package, name), _codes_by_style(package)
+        rows = sheet_rows(package.read(part).decode()) if codes else ()
+        cells = ((row, column, cell) for row, found in rows for column, cell in row_cells(found))
+        return {(row, column): code for row, column, cell in cells if (code := codes.get(style_of(cell)))}, part
+
+
+def _part_of(package: ZipFile, name: str) -> str:
+    book, links = (
+        ElementTree.fromstring(package.read(f"xl/{each}")) for each in ("workbook.xml", "_rels/workbook.xml.rels")
+    )
+    sheet = {each.get("name"): each for each in book.iterfind(".//{*}sheet")}[name]
+    link = next(value for key, value in sheet.items() if key.endswith("}id"))
+    target = {each.get("Id"): each.attrib["Target"] for each in links}[link]
+    return posixpath.normpath(posixpath.join("/xl", target)).lstrip("/")
+
+
+def _codes_by_style(package: ZipFile) -> dict[int, str]:
+    if "xl/styles.xml" not in package.namelist():
+        return {}
+    styles = ElementTree.fromstring(package.read("xl/styles.xml"))
+    own = {int(each.attrib["numFmtId"]): each.get("formatCode") for each in styles.iterfind("{*}numFmts/{*}numFmt")}
+    numbers = [int(each.get("numFmtId", 0)) for each in styles.iterfind("{*}cellXfs/{*}xf")]
+    codes = [own.get(number) or BUILT_IN.get(number) for number in numbers]
+    return {style: code for style, code in enumerate(codes) if code and code.lower() not in ("general", "@")}
+
+
+def sheet_rows(xml: str) -> Iterator[tuple[int, re.Match[str]]]:
+    """Yield each row element of an .xlsx sheet with its number, from 0."""
+    number = -1
+    for row in _ROW.finditer(xml):
+        reference = _REFERENCE.search(row["attributes"])
+        number = int(reference[2]) - 1 if reference else number + 1
+        yield number, row
+
+
+def row_cells(row: re.Match[str]) -> Iterator[tuple[int, re.Match[str]]]:
+    """Yield each cell element of a row with its column, from 0."""
+    column = -1
+    for cell in _CELL.finditer(row["content"] or ""):
+        reference = _REFERENCE.search(cell["attributes"])
+        column = _column_number(reference[1]) if reference else column + 1
+        yield column, cell
+
+
+def style_of(cell: re.Match[str]) -> int:
+    style = _STYLE.search(cell["attributes"])
+    return int(style[1]) if style else 0
+
+
+def _column_number(letters: str) -> int:
+    number = 0
+    for letter in letters:
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number - 1
