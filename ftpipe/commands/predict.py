@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from ftpipe.config.api_arguments import json_lines
 from ftpipe.config.overrides import literal
 from ftpipe.data.messages import Conversation
+from ftpipe.data.predictions.files import prompt_shape
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_prompt
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.field_checks import unread_columns
@@ -28,6 +29,7 @@ from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.runs.run import Run
 from ftpipe.scorers.calibration import Calibration
 from ftpipe.stages.evaluation import typed_labels
+from ftpipe.training.evaluation import fair_limit
 from ftpipe.training.generation_options import Completion, Sampling
 
 Row = TypeVar("Row")
@@ -36,10 +38,11 @@ CONFIDENCE = "confidence"
 
 
 class Prediction(NamedTuple):
-    """One answer to a row. Both are None if the row got none, and `confidence` also unless it was asked for."""
+    """One answer to a row. All are None if the row got none, and `confidence` also unless it was asked for."""
 
     text: str | None = None
     confidence: float | None = None
+    is_cut_off: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,14 @@ def _calibration(model: OpenModel, labels: Sequence[str]) -> Calibration:
     )
 
 
+def _default_limit(model: OpenModel) -> int:
+    """Return a limit on new tokens that leaves room for any answer that a run was trained on or scored with."""
+    if not (model.run and model.prompt_format.is_chat):
+        return DEFAULT_LIMIT
+    given = [model.run.value(key) or 0 for key in ("objective.max_new_tokens", "eval.max_new_tokens")]
+    return max(DEFAULT_LIMIT, fair_limit(model.prompt_format.longest), *given)
+
+
 class Predictor:
     """Encodes rows as prompts, and generates their answers in batches."""
 
@@ -139,6 +150,7 @@ class Predictor:
         self._name, self._reporter = model.name, model.context.reporter
         # How many answers of the latest call reached the token limit.
         self.cut_off = 0
+        self._default_limit = _default_limit(model)
         self._context_length = loaded.spec.files.context_length
         if "data.system" in model.typed:
             self.format = replace(self.format, system=model.context.config.data.system)
@@ -157,7 +169,7 @@ class Predictor:
         if options.labels and not self.format.is_chat:
             raise InputError(f"{self._name} only continues text, so it cannot be held to labels.")
         choices, samples = self.format.label_tokens(options.labels), range(options.samples)
-        sampling = Sampling(options.max_new_tokens or DEFAULT_LIMIT, options.temperature, choices)
+        sampling = Sampling(options.max_new_tokens or self._default_limit, options.temperature, choices)
         room = (self._context_length or float("inf")) - (sampling.longest if choices else 1)
         numbered, notes, self.cut_off = enumerate(rows), Counter[str](), 0
         with self._reporter.progress("answering row", total) as bar:
@@ -179,7 +191,8 @@ class Predictor:
     def _prediction(self, completion: Completion, options: GenerationOptions) -> Prediction:
         reply, calibration = self.format.parse(completion.tokens), options.calibration
         self.cut_off += reply.is_cut_off
-        return Prediction(reply.text, calibration.confidence(sum(completion.log_probs)) if calibration else None)
+        confidence = calibration.confidence(sum(completion.log_probs)) if calibration else None
+        return Prediction(reply.text, confidence, reply.is_cut_off)
 
     def _warn(self, notes: Counter[str], sampling: Sampling) -> None:
         if notes["blank"]:
@@ -192,8 +205,7 @@ class Predictor:
         if self.cut_off:
             self._reporter.warn(
                 f"{count(self.cut_off, 'prediction')} reached the limit of {sampling.longest:,} new tokens, or the "
-                "model's context, without an end. Allow more with --max-new-tokens. As training data, they would "
-                "teach a model to stop there."
+                "model's context, without an end. Allow more with --max-new-tokens (in Python, max_new_tokens)."
             )
 
 
@@ -214,8 +226,11 @@ def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) 
     samples: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
         samples.setdefault(_kind_of(row), []).append(row)
-    shapes = {kind: detect_prompt(each[:SAMPLE_ROWS], None, columns, "prompts") for kind, each in samples.items()}
+    shapes = {}
     for kind, each in samples.items():
+        # A text or a conversation is a whole prompt, however the run built its own.
+        detect = prompt_shape if kind == "row" else detect_prompt
+        shapes[kind] = detect(each[:SAMPLE_ROWS], None, columns, "prompts")
         for name in unread_columns(shapes[kind]):
             if any(BINARY_URL_PREFIX in str(row.get(name))[:100] for row in each):
                 raise InputError(f"The column {name} holds images that would not be read. Call it image or images.")
