@@ -2,7 +2,7 @@
 # It has run on two CPU processes with a tiny model, not on GPUs.
 about:
   purpose: Chat, Llama 3.3 70B with LoRA and FSDP on two nodes
-  memory: 16 × 22 GB
+  memory: 16 × 21 GB
 
 defaults:
   - override /method: lora

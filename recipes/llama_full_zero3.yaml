@@ -2,7 +2,7 @@
 # For your own data, add data.path=mine.jsonl.
 about:
   purpose: Chat, all of Llama 3.1 8B with ZeRO-3 on one node
-  memory: 8 × 27 GB
+  memory: 8 × 26 GB
 
 defaults:
   - override /model: llama3_1_8b

@@ -156,7 +156,7 @@ def test_a_recipe_states_the_least_memory_that_plan_finds_for_its_longest_rows(c
     about = yaml.safe_load(RECIPE_FILES[name].read_text(encoding="utf-8"))["about"]
     ranks, stated = re.fullmatch(r"(?:(\d+) × )?(\d+) GB", about["memory"]).groups("1")
     device = Device("hpu" if wanted.device.kind == "hpu" else "cuda", "bf16")
-    longest = (wanted.device.max_tokens or wanted.data.max_length or 0) * (1 + (wanted.objective.name == "dpo"))
+    longest = (wanted.device.max_tokens or wanted.data.max_length or 2048) * (1 + (wanted.objective.name == "dpo"))
     longest += wanted.objective.max_new_tokens or 0
     setup = Setup(
         method=wanted.method,

@@ -72,8 +72,12 @@ def test_a_continued_run_keeps_its_embedding_rows_and_a_restore_refuses_others(p
     write_rows(pipeline.data, [{"messages": [user("Q"), calling if n > 7 else plain]} for n in range(20)])
     common = *QUICK, "model.name=model", "model.chat_template=other.jinja", "train.shuffle=false", "data.eval_rows=0"
     first = pipeline.run(*common, "train.max_steps=2")
-    later = pipeline.run(*common, f"train.continue_from={first.path}")
-    assert later.record["training"]["trained_token_rows"] == first.record["training"]["trained_token_rows"]
+    with pytest.raises(InputError, match=r"1 chat token that .* The template is not the model's own"):
+        pipeline.run(*common, f"train.continue_from={first.path}")
+    usual = [line for line in common if "chat_template" not in line]
+    own = pipeline.run(*usual, "train.max_steps=2")
+    later = pipeline.run(*usual, f"train.continue_from={own.path}")
+    assert later.record["tokens"]["chat_token_ids"] == own.record["tokens"]["chat_token_ids"]
     assert "1 chat token that" in capsys.readouterr().err
     monkeypatch.setattr(train.Continuation, "with_its_token_rows", lambda self, tokens, reporter: tokens)
     with pytest.raises(InputError, match=r"does not fit the model .* is \[2, 32\] there, and \[3, 32\] here"):
