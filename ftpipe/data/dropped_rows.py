@@ -65,7 +65,7 @@ class EncodedRow:
 DROPS = {
     "broken": "broken",
     "no_answer": "with no answer to learn from",
-    "empty": "empty",
+    "empty": "empty or with a blank prompt",
     "too_long": "too long for data.max_length",
     "same_answers": "with the same answer twice",
     "filtered": "left out by data.filter",

@@ -159,13 +159,6 @@ class Conversation:
     # The row's variables for the chat template, such as `documents` or `enable_thinking`.
     variables: dict[str, Any] = field(default_factory=dict)
 
-    def as_prompt(self) -> "Conversation | None":
-        """Return the conversation without its trailing assistant messages, or None if that leaves nothing to answer."""
-        messages = without_last_answers(self.messages)
-        if not any(message.text_with_tags.strip() for message in messages if message.role != "system"):
-            return None
-        return replace(self, messages=messages, trained=[False] * len(messages))
-
 
 def without_last_answers(messages: list[Message]) -> list[Message]:
     """Drop the assistant messages at the end of a list of messages."""

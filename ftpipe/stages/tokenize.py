@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -72,7 +73,9 @@ def tokenize(request: DataRequest, prepared: Prepared, bounded: Bounded) -> Toke
     for split, (feed, _) in feeds.items():
         _refuse_foreign_ids(request, result[split]["foreign_ids"])
         refusals_of(request).check(result[split]["first_rows"], feed)
-        check_new_leftovers(result[split].get("new_leftovers", []), feed, data, request.reporter)
+        # A run that has begun on these rows stays usable, whatever is refused today.
+        with suppress(InputError) if request.resumed_run else nullcontext():
+            check_new_leftovers(result[split]["new_leftovers"], feed, data, request.reporter)
         report(split, result[split], feed, request.max_length, request.model.context_length, request.reporter)
     if result["spelt_terminator"]:
         _check_terminator(request, result["spelt_terminator"])

@@ -107,6 +107,7 @@ def test_every_setting_that_takes_free_text_has_been_judged():
     harmless += " data.template_date train.continue_from expect.data expect.eval_data expect.model expect.tokens"
     harmless += " data.filter data.template_args model.special_tokens eval.regex eval.labels"
     harmless += " objective.teacher objective.teacher_revision objective.answer_regex objective.format_regex"
+    harmless += " model.added_tokens model.token_roles data.turn_end_tokens data.images_dir"
     # The first two name a function only on the command line, and the others keep the limits of the recipe.
     harmless += " eval.score objective.rewards model.recipe train.continue_recipe"
     free = {

@@ -9,7 +9,7 @@ def test_llama_qlora(config):
     found = config("+recipe=llama_qlora")
     assert (found.model.name, found.data.path) == ("meta-llama/Llama-3.1-8B-Instruct", "yahma/alpaca-cleaned")
     assert (found.method.name, found.method.double_quant) == ("qlora", True)
-    assert (found.data.max_length, found.device.gradient_checkpointing) == (2048, "auto")
+    assert (found.data.max_length, found.device.gradient_checkpointing) == (None, "auto")
 
 
 def test_persona(config, refusal):
@@ -19,7 +19,7 @@ def test_persona(config, refusal):
     found = config("+recipe=persona", "vars.user_name=Zoë O'Neil, Jr.", "data.path=mine.jsonl")
     data, method, train = found.data, found.method, found.train
     assert data.system.startswith("You are Zoë O'Neil, Jr.'s personal assistant.")
-    assert (found.model.name, data.reasoning, data.max_length) == ("Qwen/Qwen2.5-7B-Instruct", "strip", 2048)
+    assert (found.model.name, data.reasoning, data.max_length) == ("Qwen/Qwen2.5-7B-Instruct", "strip", None)
     assert (method.name, method.rank, method.alpha, method.dropout, method.targets) == ("lora", 8, 16, 0.1, None)
     assert (train.lr, train.schedule, train.epochs, train.batch_size) == (2e-4, "cosine", 3, 4)
     assert (train.weight_decay, train.max_grad_norm, train.save_every, train.keep_checkpoints) == (1e-4, 0.3, 5, 2)
