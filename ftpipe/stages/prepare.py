@@ -12,6 +12,7 @@ from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.field_checks import check_leftovers, check_whole_floats, known_columns, unused_names
 from ftpipe.data.rows.records import RowFilter
 from ftpipe.data.rows.row_types import PAIR, PROMPT
+from ftpipe.data.rows.split_marks import is_metadata
 from ftpipe.data.settings import ANSWERS, FILTERED_COLUMNS, MAPPED_COLUMNS, TEXT_FILES, WHOLE_CONVERSATIONS
 from ftpipe.data.sources.data_paths import Source
 from ftpipe.data.sources.file_formats import BINARY_FORMATS
@@ -104,7 +105,8 @@ def prepare(request: DataRequest) -> Prepared:
         check_first_images(TableFeed(table, len(table)) if table else head_of_streams(request, SAMPLE_ROWS))
     task = Task("prepare", VERSION, request.spec("prepare"), data_inputs(request))
     entry = request.data_store.get_or_build(task, lambda work: {"sizes": sizes})
-    unused = unused_names(shapes, RowFilter(data.filter).conditions)
+    marks = [name for shape in shapes for name in shape.marks if data.test_rows == "hold_out" and not is_metadata(name)]
+    unused = unused_names(shapes, [*RowFilter(data.filter).conditions, *marks])
     checked = check_sample(request, table)
     if table and data.merge_labels:
         table = table.with_spellings(checked.spellings)

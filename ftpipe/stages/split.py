@@ -96,7 +96,7 @@ def split_of(request: DataRequest, prepared: Prepared) -> Split:
         if not marked:
             return asdict(choose_split(candidates, asked, earlier_rows(request), is_sample=is_sample))
         others, lacking = [each for each in candidates if not each.mark], max((asked or 0) - len(marked), 0)
-        if not (others or is_sample):
+        if not others and prepared.table is not None:
             raise InputError(
                 f"The column {marked[0].mark} marks every row of data.path as a test row. Name the training rows there "
                 "or, to train on these all the same, add data.test_rows=train."

@@ -16,7 +16,6 @@ _TEST = re.compile(
     rf"((public|private|hidden)[-_ ]?)?(test(ing)?|val|valid|validation|dev|eval|evaluation|h[oe]ld[-_ ]?out){_SUFFIX}"
 )
 _TRAIN = re.compile(rf"train(ing)?(val)?{_SUFFIX}")
-# Columns that hold an object of facts about the row, among which may be its split.
 _METADATA = re.compile(r"(\w+_)?(meta(data)?|info)")
 
 
@@ -28,7 +27,7 @@ def marking_columns(records: list[Record], used: Collection[str] = ()) -> list[s
 
 def _holds_splits(name: str, values: list[Any]) -> bool:
     if any(isinstance(value, dict | list | bytes) for value in values):
-        return bool(_METADATA.fullmatch(name)) and any(isinstance(each, dict) and "split" in each for each in values)
+        return is_metadata(name) and any(isinstance(each, dict) and "split" in each for each in values)
     words = {_word(value) for value in values if not is_empty(value)}
     splits = {word for word in words if _TRAIN.fullmatch(word) or _TEST.fullmatch(word)}
     if _SPLIT_NAME.fullmatch(name):
@@ -38,6 +37,11 @@ def _holds_splits(name: str, values: list[Any]) -> bool:
     # Without training rows beside them, "dev" and "valid" are about something else.
     is_blank_or_test = words == {"test"} and any(map(is_empty, values))
     return words == splits and (is_blank_or_test or any(map(_TRAIN.fullmatch, words)))
+
+
+def is_metadata(name: str) -> bool:
+    """Return whether a column's name suggests an object of facts about the row, among which may be its split."""
+    return bool(_METADATA.fullmatch(name))
 
 
 @lru_cache(1024)
