@@ -22,6 +22,8 @@ class MockHub:
         self.private, self.role = set(), "write"
         # The commit that a model's index names, where a mirror's is ahead of its files.
         self.indexed = {}
+        # Requests whose path holds this are answered with "429 Too Many Requests".
+        self.limited = None
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -52,6 +54,9 @@ class MockHub:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
+        if self.server.hub.limited and self.server.hub.limited in url.path:
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            return self._send(429, b"{}", {"RateLimit": '"api";r=0;t=0'})
         if url.path in _FOR_USERS or _UPLOAD.fullmatch(url.path):
             return self._for_users(url.path)
         if api := _API.fullmatch(url.path):

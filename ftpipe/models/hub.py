@@ -27,10 +27,18 @@ def explain_hub_failures(key: str, name: str) -> Iterator[None]:
         raise
     except Exception as error:
         causes = _causes(error)
-        statuses = {getattr(getattr(cause, "response", None), "status_code", None) for cause in causes}
+        # `datasets` hides a failed request behind "Couldn't find any data file". Its context also has harmless 404s.
+        statuses, hidden = _statuses(causes), _statuses(_causes(error, with_context=True))
         # `datasets` drops the cause and keeps only its own words.
         is_gated = any(isinstance(cause, errors.GatedRepoError) for cause in causes) or "is a gated" in str(error)
-        if is_gated or 403 in statuses:
+        if 429 in hidden:
+            advice = (
+                "cannot be fetched now: the Hub has had too many requests from here (429). Wait a few minutes and run "
+                "the command again, or raise the limit by logging in: run 'hf auth login' or set HF_TOKEN."
+            )
+        elif hidden & {500, 502, 503, 504}:
+            advice = f"cannot be fetched now: the Hub has failed ({max(hidden)}). Run the command again later."
+        elif is_gated or 403 in statuses:
             advice = f"is gated or closed to you. Ask for access at {page}, then run 'hf auth login' or set HF_TOKEN."
         elif any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes):
             advice = f"has no such revision. Pick a branch, tag or commit from {page}."
@@ -49,11 +57,15 @@ def explain_hub_failures(key: str, name: str) -> Iterator[None]:
         raise InputError(f"{key}={name} {advice}") from error
 
 
-def _causes(error: BaseException) -> list[BaseException]:
+def _causes(error: BaseException, *, with_context: bool = False) -> list[BaseException]:
     causes = [error]
-    while (cause := causes[-1].__cause__) and cause not in causes:
+    while (cause := causes[-1].__cause__ or (causes[-1].__context__ if with_context else None)) and cause not in causes:
         causes.append(cause)
     return causes
+
+
+def _statuses(causes: list[BaseException]) -> set[int]:
+    return {getattr(getattr(cause, "response", None), "status_code", 0) for cause in causes}
 
 
 def _is_network_failure(error: BaseException) -> bool:

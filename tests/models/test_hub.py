@@ -95,3 +95,11 @@ def test_a_repository_with_only_pickled_weights_is_refused_before_any_are_fetche
         error = look_up("org/old", weights=True)["error"]
         assert "only .bin weights" in error and f"from_pretrained('org/old', revision='{commit}')" in error
     assert sorted(hub.downloads) == ["config.json", "tokenizer.json"]
+
+
+@pytest.mark.slow
+def test_a_hub_that_has_had_too_many_requests_says_to_wait_or_log_in(hub, look_up):
+    hub.push("model", "org/tiny", model_files())
+    hub.limited = "model.safetensors"
+    message = look_up("org/tiny", weights=True)["error"]
+    assert "Wait a few minutes" in message and "hf auth login" in message

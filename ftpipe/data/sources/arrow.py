@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -76,6 +77,9 @@ def _plain(value: Any, kind: Any) -> Any:
         return None
     if isinstance(kind, pa.JsonType):
         return json.loads(value)
+    if pa.types.is_float32(kind) or pa.types.is_float16(kind):
+        # Widened, a 0.1 would be trained as 0.10000000149011612.
+        return float(str(np.dtype(f"float{kind.bit_width}").type(value)))
     if pa.types.is_struct(kind):
         # A struct has every key of every row. The nulls that fill the gaps cannot be told from real ones.
         return {field.name: _plain(value[field.name], field.type) for field in kind if value[field.name] is not None}

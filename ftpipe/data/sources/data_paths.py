@@ -1,49 +1,61 @@
 """Resolving data.path to data files, and finding their formats, encodings and fingerprints."""
 
-import glob
 import os
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import asdict, dataclass
-from functools import cache
-from itertools import accumulate, takewhile
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
-from ftpipe.data.rows.column_detection import expected_names
+from ftpipe.data.rows.column_detection import SAMPLE_ROWS, expected_names
 from ftpipe.data.rows.column_roles import Shape
-from ftpipe.data.rows.records import Payload, normalise_name
+from ftpipe.data.rows.records import Payload, RowError, normalise_name, parse_record
 from ftpipe.data.settings import HUB_DATASET, DataSettings
+from ftpipe.data.sources.cards import Card
+from ftpipe.data.sources.dataset_splits import has_card, has_splits, hub_listing, local_listing, saved_listing
 from ftpipe.data.sources.file_formats import (
     BINARY_FORMATS,
     FORMATS,
+    TYPED_FORMATS,
     Encoding,
     encoding_of,
     format_of,
+    format_of_content,
     is_remote,
     open_bytes,
 )
-from ftpipe.data.sources.readers import find_header, read_rows
+from ftpipe.data.sources.folders import (
+    ALL,
+    TRAIN,
+    Contents,
+    Listing,
+    MissingSplit,
+    folder_contents,
+    glob_contents,
+    is_image,
+    plain_listing,
+    usual_split,
+)
+from ftpipe.data.sources.headers import find_header
+from ftpipe.data.sources.image_folders import PROMPT, holds_just_images, image_listing, image_rows
+from ftpipe.data.sources.pdfs import Extracted, extracted
+from ftpipe.data.sources.readers import read_rows
+from ftpipe.data.sources.squad import is_squad, squad_rows
 from ftpipe.models.hub import explain_hub_failures, is_hub_id
-from ftpipe.pipeline.atomic_files import files_under, read_json, user_path
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import Watch, digest_of
-from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
-from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.unused_settings import refusal
 
-File = TypeVar("File", str, Path)
 _SPLIT = re.compile(r"(\w[\w.-]*)(?:\[(-?\d+%?)?:(-?\d+%?)?\])?")
-_SPLIT_IN_NAME = re.compile(r"(^|[-._ /0-9])(test|testing|validation|valid|dev|val|eval|evaluation)([-._ /0-9]|$)")
 _TEST_SPLITS = "test", "validation", "valid", "dev", "eval"
 _FROM_PYTHON = re.compile(r"rows-[0-9a-f]{16}\.jsonl")
-_NOT_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
-
-
-class MissingSplit(InputError):
-    """A dataset has no split of the name that was asked for."""
+# Messages count the rows of these formats, not their lines.
+_WITHOUT_LINES = (*TYPED_FORMATS, "workbook", "squad")
 
 
 @dataclass(frozen=True)
@@ -51,7 +63,7 @@ class Source:
     """One dataset listed in data.path or data.eval_path: its files, and how to read them."""
 
     name: str
-    files: list[str]
+    listing: Listing
     formats: list[str]
     encodings: list[Encoding]
     # The ends of a split's range as typed: rows, or percentages.
@@ -65,19 +77,45 @@ class Source:
     sheet: str | None
     # PROMPT or LABELLED, if the objective wants that kind of row.
     row_kind: str | None = None
+    # The extracted text of each PDF among the files.
+    pdf_texts: dict[str, Extracted] = field(default_factory=dict)
+    # Where the rows' image paths start, if not in their file's folder.
+    images_dir: str | None = None
+
+    @property
+    def files(self) -> list[str]:
+        return self.listing.files
 
     @property
     def fingerprint(self) -> str:
         return digest_of([self.digest, self.row_range, self.columns, self.weight, *filter(None, [self.row_kind])])
 
-    def rows(self, number: int, *, as_written: bool = False) -> Iterator[tuple[int, Payload]]:
+    def rows(self, number: int) -> Iterator[tuple[int, Payload]]:
         """Yield the starting line number and the content of each row in `self.files[number]`."""
         file, file_format, codec = self.files[number], self.formats[number], self.encodings[number].codec
-        return read_rows(file, file_format, codec, self.sheet, expected_names(self.columns), as_written)
+        card = self.listing.card
+        if file_format == "images":
+            return image_rows(self.listing)
+        if file_format == "pdf":
+            return read_rows(self.pdf_texts[file].path, "text", "utf-8", None, ())
+        if file_format == "squad":
+            return squad_rows(file, codec)
+        rows: Iterator[tuple[int, Payload]]
+        if card.options:
+            rows = card.rows(file, file_format, codec)
+        else:
+            rows = read_rows(file, file_format, codec, self.sheet, expected_names(self.columns))
+        return ((line, card.with_class_names(row)) for line, row in rows) if card.classes else rows
 
     def place(self, number: int, line: int) -> str:
         """Return a row's location for error messages, such as "data.csv, line 7". `number` indexes `self.files`."""
-        return f"{self.files[number]}, {'row' if self.formats[number] in BINARY_FORMATS else 'line'} {line}"
+        if self.listing.images:
+            return self.files[number] + self.listing.images[line - 1][0]
+        return f"{self.files[number]}, {'row' if self.formats[number] in _WITHOUT_LINES else 'line'} {line}"
+
+    def image_folder(self, file: str) -> str:
+        """Return the folder in which the image paths in the rows of `file` start."""
+        return self.images_dir or folder_of(file)
 
     def ranges_in(self, sizes: list[int]) -> list[range]:
         """Split the dataset's selected row range into one range per file, given the files' row counts in `sizes`."""
@@ -91,17 +129,6 @@ class Source:
             raise self.no_rows()
         files = zip(accumulate(sizes, initial=0), sizes, strict=False)
         return [range(max(wanted.start - offset, 0), min(wanted.stop - offset, size)) for offset, size in files]
-
-    def encoding_warnings(self) -> list[str]:
-        """Return a warning, with a sample of the decoded text, for each text encoding that may be wrong."""
-        doubtful: dict[str, list[tuple[str, str]]] = {}
-        for file, encoding in zip(self.files, self.encodings, strict=True):
-            if encoding.warning:
-                doubtful.setdefault(encoding.codec, []).append((file, encoding.warning))
-        return [
-            f"{file}, like {count(len(others), 'other file')}, {warning}" if others else f"{file} {warning}"
-            for (file, warning), *others in doubtful.values()
-        ]
 
     def no_rows(self) -> InputError:
         if any(self.row_range):
@@ -181,9 +208,10 @@ def locate_training_data(data: DataSettings, store: Store) -> list[Source]:
     if not data.path:
         raise InputError("There is no data to train on. Add data.path=mine.jsonl, or try ftpipe +recipe=quickstart.")
     shared = {"split": data.split, "subset": data.subset, "revision": data.revision, "columns": data.columns}
-    return [
-        _locate("data.path", item, data.encoding, data.streaming, store) for item in dataset_items(data.path, shared)
-    ]
+    if data.eval_path or data.eval_split:
+        # The user has chosen what to evaluate on, so a folder's test files are left out without asking.
+        shared["split"] = data.split or TRAIN
+    return [_locate("data.path", item, data, store) for item in dataset_items(data.path, shared)]
 
 
 def locate_evaluation_data(data: DataSettings, store: Store) -> list[Source]:
@@ -198,20 +226,15 @@ def locate_evaluation_data(data: DataSettings, store: Store) -> list[Source]:
         shared = {"subset": data.subset, "revision": data.revision, "columns": data.columns}
         key = "data.path"
         items = [{**item, "split": data.eval_split, "weight": None} for item in dataset_items(data.path, shared)]
-    return [_locate(key, item, data.encoding, False, store) for item in items]
+    return [_locate(key, item, replace(data, streaming=False), store) for item in items]
 
 
 def with_test_split(item: dict[str, Any], data: DataSettings, store: Store) -> dict[str, Any]:
     """Return an item of data.path with its test split, or else its validation split, if it has one and names none."""
-    path = user_path(item["path"])
-    if path.is_dir():
-        has_splits = (path / "dataset_dict.json").is_file() or _has_splits(path)
-    else:
-        has_splits = not path.exists() and is_hub_id(item["path"]) and not glob.has_magic(item["path"])
-    shared = {"subset": data.subset, "revision": data.revision, "columns": data.columns}
-    for split in _TEST_SPLITS if has_splits and not item.get("split") else ():
+    shared = {"subset": data.subset, "revision": data.revision}
+    for split in () if item.get("split") else _TEST_SPLITS:
         with suppress(MissingSplit):
-            _locate("data.path", shared | item | {"split": split}, data.encoding, data.streaming, store)
+            _listing("data.path", shared | item, split, data.streaming, store)
             return item | {"split": split}
     return item
 
@@ -222,168 +245,122 @@ def dataset_items(paths: Any, shared: dict[str, Any]) -> list[dict[str, Any]]:
     return [{**shared, **({"path": item} if isinstance(item, str) else item)} for item in items]
 
 
-def _locate(key: str, item: dict[str, Any], encoding: str | None, streaming: bool, store: Store) -> Source:
-    name, subset, revision = item["path"], item.get("subset"), item.get("revision")
-    split = _SPLIT.fullmatch(item.get("split") or "train")
+def _locate(key: str, item: dict[str, Any], data: DataSettings, store: Store) -> Source:
+    name, columns = item["path"], item.get("columns")
+    split = _SPLIT.fullmatch(item.get("split") or TRAIN)
     if not split:
         raise InputError(f"Cannot read the split {item['split']}. Write train, train[:1000] or train[10%:20%].")
-    path = user_path(name)
-    matches = [] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    matches = _without_own_files(matches, Path(*takewhile(lambda part: not glob.has_magic(part), path.parts)))
-    # The files' order enters cache keys, and a backslash sorts elsewhere than a slash.
-    matches.sort(key=lambda match: match.replace(os.sep, "/"))
-    is_local = path.exists() or bool(matches)
-    sheet = None
-    if is_local and not path.is_dir() and all(format_of(file) == "workbook" for file in matches or [name]):
-        sheet, subset = subset, None
-    if is_local and revision:
-        raise refusal("data.revision", HUB_DATASET, name=name)
-    if path.is_dir() and (path / "dataset_dict.json").is_file():
-        files = _saved_split(path, split[1])
-    elif path.is_dir() and (subset or split[1] != "train" or _has_splits(path)):
-        files = _dataset_files(key, str(path.resolve()), subset, None, split[1], streaming, store)
-    elif is_local:
-        if subset or split[1] != "train":
-            wanted = f"subset {subset}" if subset else f"split {split[1]}"
-            raise InputError(f"{name} has no {wanted}: plain files form one split, train. Name the file you want.")
-        matched = [match for match in matches if Path(match).is_file()]
-        files = _data_files(path, key) if path.is_dir() else matched or [str(path)]
-    elif is_hub_id(name):
-        files = _dataset_files(key, name, subset, revision, split[1], streaming, store)
-    else:
-        nearby = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
-        hint = did_you_mean(name, nearby)
-        raise InputError(f"{key}={name}: no such file or folder (looked from {Path.cwd()}).{hint}")
+    listing = _listing(key, item, split[1], data.streaming, store)
+    row_range, weight, files = (split[2], split[3]), item.get("weight"), listing.files
+    if listing.images:
+        if data.images_dir and key == "data.path" and isinstance(data.path, str):
+            raise InputError(f"data.images_dir has no effect on {name}, which is a folder of images. Remove it.")
+        # The images' bytes enter the keys when their rows are tokenized, as they do for any row that names one.
+        digest = digest_of(["images", PROMPT, listing.images])
+        columns = columns and {"images": "image"} | columns
+        return Source(name, listing, ["images"], [Encoding()], row_range, columns, weight, digest, Watch(), None)
     watch = Watch([Path(file) for file in files if not is_remote(file)])
     formats = [_format(file) for file in files]
-    if formats == ["text"] and path.is_file():
-        formats = [_format_of_text(files[0], item.get("columns"))]
+    if formats == ["text"] and user_path(name).is_file():
+        formats = [_format_of_text(files[0], columns)]
+    sheet = item.get("subset") if set(formats) == {"workbook"} else None
     # A remote file's address holds its commit.
     digests = files if is_remote(files[0]) else store.digests.of_each([Path(file) for file in files])
     digest = digest_of([formats, digests, sheet] if sheet else [formats, digests])
-
-    def detect() -> dict[str, Any]:
-        with watch.reading():
-            return {"files": [asdict(each) for each in _encodings(name, files, formats, encoding, streaming)]}
-
-    found = store.memoize(["encodings", digest, encoding, streaming], detect)
-    encodings = [Encoding(**each) for each in found["files"]]
-    if any(each.is_keyed for each in encodings):
-        digest = digest_of([digest, [each.codec for each in encodings]])
-    row_range, columns, weight = (split[2], split[3]), item.get("columns"), item.get("weight")
-    return Source(name, files, formats, encodings, row_range, columns, weight, digest, watch, sheet)
+    pdfs = [(file, own) for file, own, kind in zip(files, digests, formats, strict=True) if kind == "pdf"]
+    texts = {file: extracted(file, own, watch, store) for file, own in pdfs}
+    source = Source(name, listing, formats, [], row_range, columns, weight, digest, watch, sheet, pdf_texts=texts)
+    return replace(_examined(source, data, store), images_dir=data.images_dir and str(user_path(data.images_dir)))
 
 
-def _encodings(name: str, files: list[str], formats: list[str], chosen: str | None, streaming: bool) -> list[Encoding]:
-    def of(file: str, file_format: str) -> Encoding:
-        return Encoding() if file_format in BINARY_FORMATS else encoding_of(file, chosen, head_only=streaming)
-
-    if not is_remote(files[0]):
-        return list(map(of, files, formats))
-    # A stream from the Hub can have thousands of files, so the first stands for all.
-    with explain_hub_failures("data.path", name):
-        return [of(files[0], formats[0])] * len(files)
-
-
-def _visible_files(folder: Path) -> list[Path]:
-    paths = [path for path in files_under(folder) if not any(p.startswith(".") for p in path.relative_to(folder).parts)]
-    return _without_own_files(paths, folder)
-
-
-def _without_own_files(files: list[File], named: Path) -> list[File]:
-    """Leave out the files that lie in an ftpipe run folder or cache inside the data folder `named`."""
-
-    @cache
-    def is_ours(folder: Path) -> bool:
-        is_run = "train_key" in (read_json(folder / "run.json") or {})
-        return is_run or (read_json(folder / "store.json") or {}).keys() == {"format"}
-
-    depth = len(named.parts)
-    return [file for file in files if not any(is_ours(up) for up in Path(file).parents if len(up.parts) > depth)]
-
-
-def _data_files(folder: Path, key: str) -> list[str]:
-    paths = [path for path in _visible_files(folder) if format_of(path.name)]
-    # A workbook beside other data files is usually the original that they were exported from.
-    paths = [path for path in paths if format_of(path.name) != "workbook"] or paths
-    tables = [path for path in paths if format_of(path.name) != "text" and not _NOT_DATA.fullmatch(path.name)]
-    if tables:
-        paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name)]
-    if not paths:
-        raise InputError(f"{key}={folder} holds no data files ({', '.join(FORMATS)}).")
-    return [str(path) for path in paths]
-
-
-def _has_splits(folder: Path) -> bool:
-    """Return whether a folder is laid out as a dataset with splits, such as train and test."""
-    # Such a folder is not read whole, or its test files would be trained on.
-    card = folder / "README.md"
-    if card.is_file() and re.match(rb"---\s.*?^configs:", card.read_bytes(), re.DOTALL | re.MULTILINE):
-        return True
-    names = [path.relative_to(folder).as_posix().lower() for path in _visible_files(folder) if format_of(path.name)]
-    return any(_SPLIT_IN_NAME.search(name) for name in names) and any("train" in name for name in names)
-
-
-def _saved_split(folder: Path, split: str) -> list[str]:
-    """Return the files of a dataset that `save_to_disk` wrote."""
-    splits = (read_json(folder / "dataset_dict.json") or {}).get("splits", [])
-    if split not in splits:
-        raise MissingSplit(f"{folder} has no split {split}. Set data.split to one of: {', '.join(splits)}.")
-    return [str(path) for path in sorted((folder / split).glob("data-*.arrow"))]
-
-
-def _dataset_files(
-    key: str, name: str, subset: str | None, revision: str | None, split: str, streaming: bool, store: Store
-) -> list[str]:
-    """Return the files that make up a dataset's split, as the `datasets` library resolves them."""
-    # ftpipe reads the files itself, so that JSON never passes through Arrow's type inference.
-    layout: list[Any] = []
-    if Path(name).is_dir():
-        paths = _visible_files(Path(name))
-        layout = [[str(path), store.digests.of(path) if path.name == "README.md" else None] for path in paths]
-    found = store.memoize(
-        ["dataset", name, subset, revision, split, streaming, digest_of(layout)],
-        lambda: {"files": _ask_datasets(key, name, subset, revision, split, streaming)},
-        lambda found: all(is_remote(file) or Path(file).is_file() for file in found["files"]),
-    )
-    return list(found["files"])
-
-
-def _ask_datasets(key: str, name: str, subset: str | None, revision: str | None, split: str, stream: bool) -> list[str]:
-    import datasets
-    from huggingface_hub import HfFileSystem, hf_hub_download
-
-    try:
-        with explain_hub_failures(key, name):
-            splits = datasets.load_dataset_builder(name, subset, revision=revision).config.data_files or {}
-    except (ValueError, RuntimeError, FileNotFoundError) as error:
+def _listing(key: str, item: dict[str, Any], split: str, streaming: bool, store: Store) -> Listing:
+    name, subset, revision = item["path"], item.get("subset"), item.get("revision")
+    path = user_path(name)
+    contents = folder_contents(path) if path.is_dir() else None if path.exists() else glob_contents(path)
+    if not (contents or path.exists()):
+        if is_hub_id(name):
+            return hub_listing(key, name, subset, revision, split, streaming, store)
+        nearby = [str(other) for other in path.parent.glob("*")] if path.parent.is_dir() else []
+        hint = did_you_mean(name, nearby)
+        raise InputError(f"{key}={name}: no such file or folder (looked from {Path.cwd()}).{hint}")
+    if revision:
+        raise refusal("data.revision", HUB_DATASET, name=name)
+    if (path / "dataset_dict.json").is_file():
+        return saved_listing(path, split)
+    if contents and not contents.is_glob:
+        is_own_split = split != ALL and usual_split(split) is None
+        if subset or is_own_split or has_card(path) or has_splits(contents):
+            return local_listing(key, contents, subset, split, store)
+    if subset and any(format_of(file.name) != "workbook" for file in (contents.files if contents else [path])):
         raise InputError(
-            f"Cannot open {key}={name}: {' '.join(str(error).split()) or first_line(error)} "
-            "(A dataset's config is chosen with data.subset.)"
-        ) from None
-    if not splits.get(split):
-        raise MissingSplit(f"{name} has no split {split}. Its splits are: {', '.join(map(str, splits))}.")
-    files = [str(file) for file in splits[split]]
-    # A dataset card on the Hub could otherwise have this machine's files read.
-    is_on_hub = not Path(name).is_dir()
-    if elsewhere := next((file for file in files if ("://" in file or is_on_hub) and not is_remote(file)), None):
-        raise InputError(
-            f"The dataset card of {name} points outside the dataset, to {elsewhere}. Download it and name the file."
+            f"{name} has no subset {subset}: only datasets and workbooks have any. Name the file you want."
         )
-    if stream or not is_remote(files[0]):
-        return files
-    with explain_hub_failures(key, name):
-        parts: list[Any] = [HfFileSystem().resolve_path(file) for file in files]
-        return [hf_hub_download(p.repo_id, p.path_in_repo, repo_type="dataset", revision=p.revision) for p in parts]
+    if is_image(path) and not contents:
+        contents = Contents(path.parent, [path], {})
+    if contents and holds_just_images(contents):
+        return image_listing(contents, f"{key}={name}", split)
+    if contents:
+        return plain_listing(contents, f"{key}={name}", split, is_split_chosen=bool(item.get("split")))
+    if split not in (TRAIN, ALL):
+        raise MissingSplit(f"{name} has no split {split}: a plain file is one split, train. Name the file you want.")
+    return Listing([str(path)])
+
+
+def _examined(source: Source, data: DataSettings, store: Store) -> Source:
+    """Add what only the files' content tells: their encodings, which are SQuAD's, and whether the card matters."""
+    card, is_streamed = source.listing.card, is_remote(source.files[0])
+    chosen = data.encoding or card.encoding
+
+    def with_findings(found: dict[str, Any]) -> Source:
+        return replace(source, formats=found["formats"], encodings=[Encoding(**each) for each in found["encodings"]])
+
+    def examine() -> dict[str, Any]:
+        found: dict[str, Any] = {"formats": [], "encodings": []}
+        # A stream from the Hub can have thousands of files, so the first stands for all.
+        files, repeats = (source.files[:1], len(source.files)) if is_streamed else (source.files, 1)
+        with source.watch.reading(), explain_hub_failures("data.path", source.name) if is_streamed else nullcontext():
+            for file, kind in zip(files, source.formats, strict=False):
+                encoding = Encoding() if kind in BINARY_FORMATS else encoding_of(file, chosen, head_only=data.streaming)
+                found["encodings"] += [asdict(encoding)] * repeats
+                found["formats"] += [_closer_format(file, kind, card)] * repeats
+            return found | {"card_matters": _card_matters(with_findings(found))}
+
+    found = store.memoize(["examined", source.digest, chosen, data.streaming, asdict(card)], examine)
+    examined, digest = with_findings(found), source.digest
+    if any(each.is_keyed for each in examined.encodings) or (card.encoding and chosen == card.encoding):
+        digest = digest_of([digest, [each.codec for each in examined.encodings]])
+    if found["card_matters"]:
+        return replace(examined, digest=digest_of([digest, card.options, card.classes]))
+    return replace(examined, digest=digest, listing=replace(source.listing, card=replace(card, options={})))
+
+
+def _closer_format(file: str, file_format: str, card: Card) -> str:
+    if file_format == "text" and card.options:
+        return "lines"
+    return "squad" if file_format == "json" and is_squad(file) else file_format
+
+
+def _card_matters(source: Source) -> bool:
+    """Return whether a dataset's card changes its rows. Only then does it enter the fingerprint, which runs store."""
+    card = source.listing.card
+    if not (card.options or card.classes):
+        return False
+    if card.options.keys() - {"sep"}:
+        return True
+    # A separator may be the one that is detected anyway, and a Parquet file may know its classes itself.
+    try:
+        with_card, without = (
+            [parse_record(row) for _, row in islice(each.rows(0), SAMPLE_ROWS)]
+            for each in (source, replace(source, listing=Listing(source.files)))
+        )
+    except (InputError, RowError):
+        return True
+    return with_card != without
 
 
 def _format(file: str) -> str:
-    if known := format_of(file):
+    if known := format_of(file) or format_of_content(file):
         return known
-    if Path(file).is_file():
-        with open_bytes(file) as content:
-            if content.read(256).lstrip(b"\xef\xbb\xbf \t\r\n").startswith((b"{", b"[")):
-                return "json"
     raise InputError(f"{file} is not in a format that ftpipe reads: {', '.join(FORMATS)}, also as .gz or .zst.")
 
 

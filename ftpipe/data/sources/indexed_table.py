@@ -20,11 +20,11 @@ from ftpipe.data.row_order import Indices, Order
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import MAX_ROW_BYTES, TOO_LARGE, Payload, broken_row
-from ftpipe.data.sources.data_paths import Feed, RawRow, Source, folder_of
-from ftpipe.data.sources.file_formats import BLOCK, TYPED_FORMATS, is_compressed
+from ftpipe.data.sources.data_paths import Feed, RawRow, Source
+from ftpipe.data.sources.file_formats import BLOCK, DOCUMENT_FORMATS, TYPED_FORMATS, is_compressed
 from ftpipe.data.sources.readers import head_of, is_json_lines
 
-# The index of one file, or of consecutive plain-text files, as the cache stores it: `file`, `format`, `rows`, `shape`,
+# The index of one file, or of consecutive documents, as the cache stores it: `file`, `format`, `rows`, `shape`,
 # and whether the rows were `copied`.
 FileIndex = dict[str, Any]
 
@@ -36,7 +36,7 @@ def index_source(source: Source, folder: Path) -> list[FileIndex]:
     """Build a random-access index in `folder` for each non-empty file of a dataset, and detect its columns."""
     indexes = []
     for file_format, numbers in groupby(range(len(source.files)), key=source.formats.__getitem__):
-        for group in [list(numbers)] if file_format == "text" else [[number] for number in numbers]:
+        for group in [list(numbers)] if file_format in DOCUMENT_FORMATS else [[number] for number in numbers]:
             stem = folder / str(group[0])
             index: FileIndex = {"file": group[0], "format": file_format}
             if file_format in TYPED_FORMATS:
@@ -65,7 +65,8 @@ def _index_typed(file: str, file_format: str, stem: Path) -> FileIndex:
 
 def _index_text(source: Source, group: list[int], stem: Path) -> FileIndex:
     file_format, first = source.formats[group[0]], source.files[group[0]]
-    copied = file_format != "json" or not _is_plain_json_lines(first, source.encodings[group[0]].codec)
+    is_as_written = file_format == "json" and not (source.listing.card.options or source.listing.card.classes)
+    copied = not (is_as_written and _is_plain_json_lines(first, source.encodings[group[0]].codec))
     if copied:
         origins = array("q")
         with stem.with_suffix(".rows").open("wb") as target:
@@ -115,6 +116,7 @@ class IndexedFile:
     def __init__(self, source: Source, index: FileIndex, index_folder: Path) -> None:
         self.index = index
         self.file = source.files[index["file"]]
+        self.image_folder = source.image_folder(self.file)
         self._source = source
         self._stem = index_folder / str(index["file"])
         self.path = self._stem.with_suffix(".rows") if index["copied"] else Path(self.file)
@@ -126,7 +128,8 @@ class IndexedFile:
             if self.index["format"] in TYPED_FORMATS:
                 from ftpipe.data.sources.arrow import records
 
-                return [records(self._arrow.slice(row, 1))[0] for row in rows]
+                named = self._source.listing.card.with_class_names
+                return [named(records(self._arrow.slice(row, 1))[0]) for row in rows]
             return self._read_lines(rows)
 
     def _read_lines(self, rows: Sequence[int]) -> list[Payload]:
@@ -191,7 +194,7 @@ class Table:
 
     @property
     def has_text_files(self) -> bool:
-        return any(reader.index["format"] == "text" for reader, _ in self._readers)
+        return any(reader.index["format"] in DOCUMENT_FORMATS for reader, _ in self._readers)
 
     def with_spellings(self, spellings: dict[str, str]) -> "Table":
         """Return a view of the table whose rows are read with their labels in these spellings."""
@@ -210,7 +213,7 @@ class Table:
             reader, first = self._readers[owner]
             slots = np.flatnonzero(owners == owner)
             payloads = reader.read((rows[slots] - self._starts[owner] + first).tolist())
-            shape, folder = replace(reader.shape, spellings=self._spellings), folder_of(reader.file)
+            shape, folder = replace(reader.shape, spellings=self._spellings), reader.image_folder
             found.update(zip(slots.tolist(), (RawRow(payload, shape, folder) for payload in payloads), strict=True))
         return [found[slot] for slot in range(len(rows))]
 

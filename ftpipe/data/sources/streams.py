@@ -15,7 +15,7 @@ from ftpipe.data.row_order import Mixture
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_shape, parse_sample
 from ftpipe.data.rows.column_roles import Shape
 from ftpipe.data.rows.records import Payload, RowError, broken_row, parse_record, stringify
-from ftpipe.data.sources.data_paths import Feed, RawRow, Source, folder_of
+from ftpipe.data.sources.data_paths import Feed, RawRow, Source
 from ftpipe.data.sources.file_formats import is_remote
 from ftpipe.models.hub import explain_hub_failures
 from ftpipe.pipeline.atomic_files import read_json, write_json
@@ -46,7 +46,7 @@ def _file_rows(source: Source, number: int) -> Iterator[PlacedRow]:
         rows = _placed_payloads(source, number)
         if head := list(islice(rows, SAMPLE_ROWS)):
             sample = parse_sample([payload for _, payload in head], head[0][0])
-            shape, folder = detect_shape(sample, source.columns, source.row_kind, file), folder_of(file)
+            shape, folder = detect_shape(sample, source.columns, source.row_kind, file), source.image_folder(file)
             yield from ((place, RawRow(payload, shape, folder)) for place, payload in chain(head, rows))
 
 
@@ -166,7 +166,7 @@ class StreamFeed(Feed):
         self._stream: Iterator[PlacedRow] | None = None
         self._position = 0
         # Rows are stored with their folder's number, so that they find their images after a move.
-        self._file_folders = [folder_of(file) for source in sources for file in source.files]
+        self._file_folders = [source.image_folder(file) for source in sources for file in source.files]
 
     def read(self, start: int, stop: int) -> list[RawRow]:
         blocks = range(start // _STORED_TOGETHER, (stop - 1) // _STORED_TOGETHER + 1)

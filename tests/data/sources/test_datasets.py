@@ -147,3 +147,20 @@ def test_a_hub_stream_is_pinned_reads_only_what_it_needs_and_is_stored(hub, from
     assert from_hub(*stream, "data.split=train[5:]") == pairs(rows[5:261])
     hub.stop()
     assert from_hub(*stream) == pairs(rows[:256])
+
+
+@pytest.mark.slow
+def test_a_hub_datasets_card_is_followed_and_its_test_files_are_kept_apart(hub, from_hub):
+    card = b"---\nconfigs:\n- config_name: default\n  data_files: '*.csv'\n  column_names: [question, answer]\n---\n"
+    hub.push("dataset", "org/set", {"README.md": card, "Train.csv": b"q,a\n", "Test.csv": b"r,b\n"})
+    assert from_hub("data.path=org/set") == [("q", "a")]
+    assert from_hub("data.path=org/set", "data.split=test") == [("r", "b")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limited", ["README.md", "train.parquet"])
+def test_a_hub_that_has_had_too_many_requests_says_to_wait_or_log_in(hub, from_hub, limited):
+    hub.push("dataset", "org/set", {"README.md": b"---\nlicense: mit\n---\n", "train.parquet": parquet(ROWS)})
+    hub.limited = limited
+    message = from_hub("data.path=org/set")
+    assert "Wait a few minutes" in message and "hf auth login" in message and "data file" not in message

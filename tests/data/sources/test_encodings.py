@@ -1,11 +1,15 @@
-"""Text encodings: detected, named in a warning, or chosen with data.encoding."""
+"""Text encodings: UTF-8 and marked files are read, and any other only if chardet is sure or the user names it."""
 
 import codecs
 import hashlib
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from ftpipe import InputError
 from ftpipe.pipeline.digests import digest_of
 from tests.data.reading import bounded, read, refusal, sources
 
@@ -14,19 +18,17 @@ pytestmark = pytest.mark.usefixtures("workspace")
 STREAM = ("data.streaming=true", "train.max_steps=1")
 POLISH = ("Proszę o pomoc, gdzie są moje książki?", "Cześć, leżą już na półce.")
 FRENCH = ("Où est le café, s’il vous plaît?", "Très près de la forêt.")
-SAMPLES = [
+UNSURE = [
     ("cp1250", POLISH),
-    ("cp1250", ("Kde jsou klíče?", "Leží na poličce, děkuji za příběh.")),
+    ("cp1250", ("Who wrote it?", "Dvořák")),
     ("cp1251", ("Как дела?", "Хорошо")),
     ("cp1252", FRENCH),
     ("cp1252", ("El año pasado", "Mañana en España")),
-    ("cp1252", ("Não há informações?", "São três opções, você escolhe.")),
-    ("cp1252", ("Perché è così?", "Più tardi sarà in città.")),
+    ("cp1252", ("<meta charset='koi8-r'>", "Très près de la forêt.")),
+    ("mac_roman", FRENCH),
+    ("cp850", ("Wie groß ist die Tür?", "Größer als üblich für Häuser.")),
     ("cp932", ("鍵はどこですか?", "棚の上にあります。")),
     ("gb18030", ("钥匙在哪里?", "在架子上面,谢谢你的帮助。")),
-    ("cp949", ("열쇠는 어디에 있습니까?", "선반 위에 있습니다.")),
-    ("utf-16", POLISH),
-    ("utf-16-le", POLISH),
 ]
 
 
@@ -37,53 +39,78 @@ def saved(row, codec, name="a.csv", *, mark=b"", plain_rows=0):
 
 
 @pytest.mark.parametrize("mode", [(), STREAM], ids=["indexed", "streamed"])
-@pytest.mark.parametrize(("codec", "row"), SAMPLES)
-def test_an_encoding_is_detected_and_shown_with_a_sample_on_cached_runs_too(codec, row, mode, recorder):
-    saved(row, codec)
-    assert [read("a.csv", *mode, reporter=recorder) for _ in range(2)] == [[row], [row]]
-    first, second = recorder.warnings
-    assert first == second
-    assert first.startswith("a.csv is not UTF-8") and f"data.encoding={codec} " in first and row[1] in first
+@pytest.mark.parametrize(("codec", "row"), UNSURE)
+def test_an_unsure_encoding_is_refused_each_time_and_the_right_one_is_offered(codec, row, mode):
+    first, second = (refusal(saved(row, codec), *mode) for _ in range(2))
+    assert first == second and first.startswith("a.csv, line 2 is not UTF-8")
+    offers = re.findall(r"^  (data\.encoding=\S+) +'(.*)'$", first, re.MULTILINE)
+    override = next(override for override, words in offers if all(word in " ".join(row) for word in words.split()))
+    assert read("a.csv", override, *mode) == [row]
 
 
-@pytest.mark.parametrize("text", ["plain", "🙂🙂🙂 →←≠≤", "\ufffd", "<meta charset='koi8-r'> é", "a\x01\x02\x1b$B~{"])
-def test_utf8_needs_no_warning_however_odd_its_text(text, recorder):
-    assert read(saved((text, "a"), "utf-8"), reporter=recorder) == [(text, "a")]
-    assert not recorder.warnings
+@pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
+def test_unicode_is_read_without_a_word(codec, recorder):
+    assert read(saved(POLISH, codec), reporter=recorder) == [POLISH]
+    assert recorder.lines == recorder.warnings == []
+
+
+def test_an_encoding_is_taken_where_chardet_is_sure():
+    text = (
+        "ファイルを開くことができません。設定を確認してから、もう一度実行してください。これはエラーではありません。\n"
+    )
+    Path("a.txt").write_bytes(text.encode("euc_jp") * 3)
+    assert read("a.txt") == [text * 3]
+
+
+@pytest.mark.parametrize(
+    "text", ["plain", "🙂🙂🙂 →←≠≤", "\ufffd", "<meta charset='koi8-r'> é", "a\x01\x02\x1b$B~{", "+AGE- é"]
+)
+def test_utf8_is_read_however_odd_its_text(text):
+    assert read(saved((text, "a"), "utf-8")) == [(text, "a")]
+
+
+def test_utf8_with_zero_bytes_is_still_utf8():
+    Path("a.txt").write_bytes(b"abc,\0def\n" * 3)
+    assert read("a.txt") == ["abc,\0def\n" * 3]
+
+
+def test_utf8_does_not_load_chardet():
+    code = "import sys; from ftpipe.data.sources.file_formats import encoding_of as of; "
+    code += "print(of('a.csv', None, head_only=False).codec, 'chardet' in sys.modules)"
+    saved(POLISH, "utf-8")
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["utf-8", "False"]
 
 
 def test_the_first_accent_may_come_late():
     path = saved(POLISH, "cp1250", plain_rows=20_000)
-    feed = bounded(f"data.path={path}", "train.shuffle=false", "data.eval_rows=0").train
+    assert "a.csv, line 20002 is not UTF-8" in refusal(path)
+    feed = bounded(f"data.path={path}", "data.encoding=cp1250", "train.shuffle=false", "data.eval_rows=0").train
     assert POLISH[1].encode() in feed.read(feed.length - 1, feed.length)[0].payload
 
 
-def test_each_file_has_its_own_encoding_and_each_encoding_one_warning(recorder):
-    rows = [POLISH, POLISH, FRENCH, POLISH]
-    for number, (row, codec) in enumerate(zip(rows, ["cp1250", "cp1250", "cp1252", "utf-8"], strict=True)):
-        saved(row, codec, f"set/{number}.csv")
-    assert read("set", reporter=recorder) == rows
-    polish, french = recorder.warnings
-    assert "0.csv, like 1 other file, is not UTF-8, so it is read as Windows-1250" in polish
-    assert "2.csv is not UTF-8, so it is read as Windows-1252" in french
+def test_a_stray_byte_in_utf8_is_refused_with_the_way_to_skip_its_row():
+    Path("a.csv").write_bytes("question;answer\né;a\nq;".encode() + b"\x92\n")
+    assert "line 3 is not UTF-8" in refusal("a.csv") and "data.encoding=utf-8 data.broken_rows=skip" in refusal("a.csv")
+    good, broken = read("a.csv", "data.encoding=utf-8")
+    assert good == ("é", "a") and broken.startswith("a.csv, line 3")
 
 
 @pytest.mark.shows("data.encoding")
-def test_a_named_encoding_wins_over_detection(recorder):
+def test_a_named_encoding_is_followed():
     saved(("Как дела?", "Хорошо"), "cp1251")
-    assert read("a.csv", "data.encoding=cp1251", reporter=recorder) == [("Как дела?", "Хорошо")]
-    assert read("a.csv", "data.encoding=latin-1", reporter=recorder) == [("Êàê äåëà?", "Õîðîøî")]
-    assert not recorder.warnings
+    assert read("a.csv", "data.encoding=cp1251") == [("Как дела?", "Хорошо")]
+    assert read("a.csv", "data.encoding=latin-1") == [("Êàê äåëà?", "Õîðîøî")]
     assert "is not valid ascii" in refusal("a.csv", "data.encoding=ascii")
+    assert read(saved(POLISH, "cp1250", mark=codecs.BOM_UTF8), "data.encoding=cp1250") == [POLISH]
 
 
-@pytest.mark.parametrize("mode", [(), STREAM], ids=["indexed", "streamed"])
-def test_a_named_encoding_wins_over_a_byte_order_mark(mode, recorder):
-    saved(POLISH, "cp1250", mark=codecs.BOM_UTF8)
-    assert read("a.csv", "data.encoding=cp1250", *mode, reporter=recorder) == [POLISH]
-    saved(("é", "a"), "utf-8-sig")
-    assert read("a.csv", "data.encoding=cp1252", *mode, reporter=recorder) == [("Ã©", "a")]
-    assert "against its byte-order mark: 'Ã©;a'" in recorder.warnings[1]
+def test_a_named_encoding_does_not_garble_the_unicode_files_of_a_folder(recorder):
+    for number, codec in enumerate(["cp1250", "utf-8", "utf-8-sig", "utf-16"]):
+        saved(POLISH, codec, f"set/{number}.csv")
+    assert "0.csv, line 2 is not UTF-8" in refusal("set")
+    assert read("set", "data.encoding=cp1250", reporter=recorder) == [POLISH] * 4
+    (note,) = recorder.lines
+    assert "not as data.encoding=cp1250" in note and re.findall(r"(\d)\.csv", note) == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize(
@@ -92,23 +119,35 @@ def test_a_named_encoding_wins_over_a_byte_order_mark(mode, recorder):
 )
 def test_a_mark_that_agrees_with_the_named_encoding_is_not_text(codec, mark, named, recorder):
     assert read(saved(POLISH, codec, mark=mark), f"data.encoding={named}", reporter=recorder) == [POLISH]
-    assert not recorder.warnings
+    assert not recorder.lines
 
 
 @pytest.mark.parametrize(
-    ("row", "codec", "overrides", "was_read_right"),
+    ("row", "codec", "overrides", "keyed"),
     [
-        (POLISH, "utf-8", [], True),
-        (POLISH, "utf-16", [], True),
-        (FRENCH, "cp1252", [], True),
-        (POLISH, "cp1250", ["data.encoding=cp1250"], True),
-        (POLISH, "utf-8-sig", ["data.encoding=utf-8"], True),
-        (POLISH, "cp1250", [], False),
-        (FRENCH, "utf-8-sig", ["data.encoding=cp1252"], False),
+        (POLISH, "utf-8", [], None),
+        (POLISH, "utf-16", [], None),
+        (FRENCH, "cp1252", [], None),
+        (POLISH, "cp1250", ["data.encoding=cp1250"], None),
+        (POLISH, "utf-8-sig", ["data.encoding=utf-8"], None),
+        (POLISH, "cp1250", [], "cp1250"),
+        (FRENCH, "utf-8", ["data.encoding=cp1252"], "utf-8"),
     ],
 )
-def test_only_a_file_that_is_now_read_differently_loses_its_released_key(row, codec, overrides, was_read_right):
+def test_only_a_file_that_is_now_read_differently_loses_its_released_key(row, codec, overrides, keyed):
     content = Path(saved(row, codec)).read_bytes()
     released = digest_of([["csv"], [hashlib.sha256(content).hexdigest()]])
     (source,) = sources("data.path=a.csv", *overrides)
-    assert (source.digest == released) == was_read_right
+    assert source.digest == (digest_of([released, [keyed]]) if keyed else released)
+
+
+def test_a_run_that_was_trained_on_a_guess_keeps_it(pipeline, monkeypatch):
+    rows = "".join(f"{POLISH[0]} {number};{POLISH[1]}\n" for number in range(30))
+    Path(path := pipeline.folder / "old.csv").write_bytes(f"question;answer\n{rows}".encode("cp1250"))
+    command = (f"data.path={path}", "train.max_steps=1", "output=old", "until=train")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("ftpipe.data.sources.source_notes._refuse_guessed_encoding", lambda source: None)
+        trained = pipeline.run(*command)
+    assert pipeline.run(*command).record["train_key"] == trained.record["train_key"]
+    with pytest.raises(InputError, match="cannot be told for sure"):
+        pipeline.run(*command, "output=new")
