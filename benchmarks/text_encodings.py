@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ftpipe.data.sources.file_formats import encoding_of, unsure_encoding
+from ftpipe.data.sources.file_formats import encoding_advice, encoding_of
 from ftpipe.pipeline.errors import InputError
 
 # The languages of each group, and their encodings.
@@ -65,7 +65,7 @@ def outcomes(path: Path, text: str, codec: str) -> list[str]:
         return ["refused"]
     if found.is_sure:
         return ["right" if reads_rightly(found.codec) else "wrong"]
-    offered = list(map(reads_rightly, re.findall(r"^  data\.encoding=(\S+)", str(unsure_encoding(str(path))), re.M)))
+    offered = list(map(reads_rightly, re.findall(r"^  data\.encoding=(\S+)", encoding_advice(str(path)), re.M)))
     marks = (True, not reads_rightly(found.codec), any(offered), any(offered[:1]))
     return [name for name, holds in zip(_OUTCOMES[2:], marks, strict=True) if holds]
 

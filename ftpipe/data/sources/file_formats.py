@@ -40,7 +40,7 @@ _BOMS = {
 _HEAD_BYTES = 1 << 16
 # A detected encoding other than these enters the source's fingerprint, which run.json and shared recipes store.
 _USUAL_ENCODINGS = ("utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-# chardet has given wrong answers a confidence of up to 0.87. `python -m benchmarks.text_encodings` measures that.
+# chardet has given wrong answers a confidence of up to 0.87. `benchmarks/text_encodings.py` tests this limit.
 _SURE = 0.95
 _MOST_CANDIDATES, _MOST_WORDS = 6, 8
 # Of the encodings in which some words read alike, one of these is suggested.
@@ -184,8 +184,8 @@ def _as_utf8(sample: bytes) -> str | None:
         return None
 
 
-def unsure_encoding(location: str) -> InputError:
-    """Return the refusal of a file that is not UTF-8, with how its words read in each likely encoding."""
+def encoding_advice(location: str) -> str:
+    """Say what to do about a file that is not UTF-8, and how its words read in each likely encoding."""
     import chardet
 
     with open_text(location, "utf-8") as file:
@@ -203,7 +203,7 @@ def unsure_encoding(location: str) -> InputError:
         f"  data.encoding={next(filter(_COMMONEST.fullmatch, alike), alike[0]):<13} {reading!r}"
         for reading, alike in list(readings.items())[:_MOST_CANDIDATES]
     ]
-    return InputError(
+    return (
         f"{location}, line {line} is not UTF-8, and the file's encoding cannot be told for sure. Save it as UTF-8, or "
         "add the data.encoding in which its words read rightly, such as:\n" + "\n".join(choices) + "\n"
         "If it is UTF-8 but for some damaged rows, add data.encoding=utf-8 data.broken_rows=skip."

@@ -10,7 +10,7 @@ from ftpipe.data.rows.column_detection import expected_names
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.settings import DataSettings
 from ftpipe.data.sources.data_paths import Source
-from ftpipe.data.sources.file_formats import BINARY_FORMATS, codec_named, format_of, is_remote, unsure_encoding
+from ftpipe.data.sources.file_formats import BINARY_FORMATS, codec_named, encoding_advice, format_of, is_remote
 from ftpipe.data.sources.folders import TRAIN
 from ftpipe.data.sources.image_folders import PROMPT, classes_of
 from ftpipe.data.sources.readers import table_note
@@ -59,9 +59,9 @@ def check_files(
 
 
 def _refuse_guessed_encoding(source: Source) -> None:
-    for file, encoding in zip(source.files, source.encodings, strict=True):
-        if not encoding.is_sure:
-            raise unsure_encoding(file)
+    if files := [file for file, each in zip(source.files, source.encodings, strict=True) if not each.is_sure]:
+        others = f"\nThe setting also covers these, so convert any that differ: {_named(files[1:], source)}."
+        raise InputError(f"{encoding_advice(files[0])}{others if files[1:] else ''}")
 
 
 def _missing_text(source: Source, read: set[str]) -> str:
@@ -106,15 +106,12 @@ def _unread(source: Source, read: set[str], splits_read: set[str], may_evaluate:
 
 def _readings(source: Source, data: DataSettings, is_trained_on: bool) -> Iterator[str]:
     """Yield what is special about the way in which a source's files are read."""
-    if source.listing.images and "prompt" in (source.columns or {"prompt": "prompt"}).values():
-        note = f"Each image in {source.name} is asked {PROMPT!r}"
-        if is_trained_on:
-            other = {"prompt": "{image}YOUR QUESTION", "answer": "answer", "images": "image"}
-            note += (
-                f", and its folder's name is the answer: {_first(classes_of(source.listing))}. "
-                f"To ask something else: {overrides_for(other)}"
-            )
-        yield note
+    if is_trained_on and (classes := classes_of(source.listing)) and not source.columns:
+        other = overrides_for({"prompt": "{image}YOUR QUESTION", "answer": "answer", "images": "image"})
+        yield (
+            f"Each image in {source.name} is asked {PROMPT!r}, and its folder's name is the answer: "
+            f"{_first(classes)}. To ask something else: {other}"
+        )
     if unit := source.listing.card.options.get("sample_by"):
         yield f"Each {unit} of {source.name} is a row, as in the datasets library. A file named alone is one document."
     if data.encoding:

@@ -104,6 +104,12 @@ def test_a_named_encoding_is_followed():
     assert read(saved(POLISH, "cp1250", mark=codecs.BOM_UTF8), "data.encoding=cp1250") == [POLISH]
 
 
+def test_the_refusal_names_the_other_files_that_the_setting_would_cover():
+    saved(POLISH, "cp1250", "set/a.csv")
+    saved(FRENCH, "cp1252", "set/b.csv")
+    assert "convert any that differ: b.csv" in refusal("set")
+
+
 def test_a_named_encoding_does_not_garble_the_unicode_files_of_a_folder(recorder):
     for number, codec in enumerate(["cp1250", "utf-8", "utf-8-sig", "utf-16"]):
         saved(POLISH, codec, f"set/{number}.csv")
