@@ -19,7 +19,7 @@ from ftpipe.data.eval_questions import Question
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.records import comparable
 from ftpipe.data.sequences import Row, TokenSequence
-from ftpipe.data.tokenizer import add_special_tokens, load_tokenizer
+from ftpipe.data.tokenizer import add_own_tokens, load_tokenizer
 from ftpipe.hardware.selection import family_that_overflows_fp16
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.methods.settings import FROZEN
@@ -245,11 +245,12 @@ class TeacherHandler(Handler[Teacher]):
         with _naming_the_teachers_settings():
             files.refuse_pickled()
             check_base(files, context.device.type, FROZEN, context.config.engine)
-        added, trusted = context.config.model.special_tokens or [], context.config.model.trust_remote_code
+        model = context.config.model
+        added, trusted = model.own_tokens, model.trust_remote_code
 
         def compare() -> dict[str, Any]:
             student, teacher = (load_tokenizer(each, trusted) for each in (context.model, files))
-            add_special_tokens(student, added)
+            add_own_tokens(student, model)
             # The teacher may have more added tokens, as a chat model has beside its base.
             differing = student.get_vocab().items() - teacher.get_vocab().items()
             further = teacher.get_vocab().keys() - student.get_vocab().keys() - teacher.get_added_vocab().keys()

@@ -15,7 +15,7 @@ from ftpipe.config.recipe_lookup import SUFFIXES, Fetched, find_recipe, is_url, 
 from ftpipe.config.recipe_safety import PATH_KEYS, as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
-from ftpipe.data.tokenizer import BUNDLED_TEMPLATES
+from ftpipe.data.tokenizer import is_template_file
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import Faults, InputError, did_you_mean
 from ftpipe.pipeline.setting_declarations import Condition, flattened, shown, value_of
@@ -34,7 +34,8 @@ TRIALS = "hydra.sweeper.n_trials"
 # Typed once, these hold for every run of a chain.
 _OF_THE_MACHINE = ("device", "engine", "cache", "data_cache", "log_level", "trackers", "data.workers")
 _OF_THE_WHOLE_CHAIN = (*_OF_THE_MACHINE, "model.trust_remote_code")
-_ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", "model.special_tokens")
+_OWN_TOKENS = ("model.special_tokens", "model.added_tokens")
+_ROW_FORMAT = ("data.system", "data.template_args", "data.filter", "data.columns", *_OWN_TOKENS)
 
 
 class EarlierRecipe(NamedTuple):
@@ -288,7 +289,7 @@ def saved_layer(run: Run, wanted: Callable[[str], bool], *, asks_for_code: bool 
     if (teacher := run.record.get("teacher")) and "objective.teacher" in values:
         values["objective.teacher_revision"] = escaped(teacher["revision"])
     values |= {"model.name": escaped(run.model_name), "model.revision": escaped(run.record["model"]["revision"])}
-    if values.get("model.chat_template") not in (None, *BUNDLED_TEMPLATES):
+    if (template := values.get("model.chat_template")) and is_template_file(template):
         values["model.chat_template"] = escaped(str(run.path.resolve() / TOKENIZER / "chat_template.jinja"))
     if (cache := run.cache) and (cache / "store.json").is_file():
         values["cache"] = escaped(str(cache))
@@ -300,7 +301,7 @@ def parent_layer(model_name: Any) -> Layer | None:
     if not isinstance(model_name, str) or "${" in model_name or not (run := Run.as_model(model_name)):
         return None
     row_settings = run.prompt_format.row_settings if "tokens" in run.record else {}
-    taken = {**row_settings, "model.special_tokens": run.value("model.special_tokens")}
+    taken = row_settings | {key: run.value(key) for key in _OWN_TOKENS}
     taken["data.columns"] = for_any_objective(taken.get("data.columns"))
     values = {key: escaped(value) for key, value in taken.items() if value}
     return Layer(f"in the run {run.path}", values, has_fixed_inputs=True)

@@ -46,8 +46,9 @@ ALPACA = (
 INPUT_HEADING = "\n\n### Input:\n"
 # The original Alpaca prompt, whose first sentence says whether the instruction has an input under that heading.
 STANFORD_ALPACA = ALPACA.replace(
-    "a task.", f"a task' + (', paired with an input that provides further context' if {INPUT_HEADING!r} in "
-    "messages[0]['content'] else '') + '."
+    "a task.",
+    f"a task' + (', paired with an input that provides further context' if {INPUT_HEADING!r} in "
+    "messages[0]['content'] else '') + '.",
 )
 # The messages one after another, with nothing between them but an EOS after each answer.
 PLAIN = (

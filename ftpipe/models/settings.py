@@ -35,13 +35,23 @@ class ModelSettings:
     )
     chat_template: str | None = setting(
         None,
-        "`chatml`, `alpaca` or a Jinja file, in place of the model's own.",
+        "A [template](labels.md#base-models) in place of the model's own: `chatml`, `alpaca`, `stanford_alpaca`, "
+        "`plain`, a Jinja file, or the Jinja text itself.",
         CONTENT,
         describes="model.name",
         needs=[CONVERSATIONS],
     )
     special_tokens: list[str] | None = setting(
         None, "Tokens to add to the tokenizer. Their embedding rows are trained.", "tokenize"
+    )
+    added_tokens: list[str] | None = setting(
+        None, "The same for ordinary tokens, which stay in decoded text. They are added first.", "tokenize"
+    )
+    token_roles: dict[str, str] | None = setting(
+        None,
+        "Gives the tokenizer another `bos_token`, `eos_token`, `pad_token` or `unk_token`: `{eos_token: '</s>'}`. "
+        "A token that it lacks is added.",
+        "tokenize",
     )
     trust_remote_code: bool = setting(
         False,
@@ -51,3 +61,7 @@ class ModelSettings:
         describes="model.name",
         in_recipes=False,
     )
+
+    @property
+    def own_tokens(self) -> list[str]:
+        return [*(self.added_tokens or []), *(self.special_tokens or [])]

@@ -91,7 +91,9 @@ class Renderer:
         reserved = inspect.signature(self._tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         return {each.name for each in tree.find_all(nodes.Name)} - reserved - {"messages"}
 
-    def render(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
+    def render(
+        self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False, more: Variables | None = None
+    ) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
@@ -99,7 +101,7 @@ class Renderer:
                 chat_template=self._with_tools if tools else self._plain,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self.variables,
+                **self.variables | (more or {}),
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None
