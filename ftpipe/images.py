@@ -81,7 +81,7 @@ def check_image_columns(request: DataRequest, file: str, shape: Shape) -> None:
     suspects = (*USUAL_COLUMNS, "img") if shape.has_images else IN_ANY_ROW
     as_text = {name for role, each in shape.columns.items() if role != "images" for name in columns_named_in(each)}
     unused = [name for name in suspects if name in {*shape.leftovers, *as_text} - {shape.columns.get("images")}]
-    for name in unused if request.processor else ():
+    for name in unused if unused and request.processor else ():
         problem = f"{file}: the column {name} is not read as images."
         naming = overrides_for(shape.columns | shape.optional | {"images": name})
         if Kind.IMAGE in shape.leftovers.get(name, []) and not shape.has_images:

@@ -173,13 +173,13 @@ class DataSettings:
         neutral="answers",
         needs=[CONVERSATIONS, WHOLE_CONVERSATIONS],
     )
-    labelling: Literal["generation", "turns", "pieces", "content", "appended"] = setting(
+    labelling: Literal["generation", "turns", "marked", "pieces", "content", "appended"] = setting(
         "generation",
         "How a conversation is tokenized and labelled. The other values than `generation` repeat what [other "
         "trainers](migrating.md#other-trainers-labels) do, and `ftpipe import` sets them.",
         "tokenize",
         neutral="generation",
-        needs=[replace(CONVERSATIONS, for_values=("turns", "content", "appended"))],
+        needs=[replace(CONVERSATIONS, for_values=("turns", "marked", "content", "appended"))],
     )
     turn_end_tokens: list[str] | None = setting(
         None,
