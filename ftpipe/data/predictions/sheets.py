@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
+from html import unescape
 from itertools import chain
 from math import isfinite
 from pathlib import Path
@@ -31,6 +32,7 @@ _FIRST_DAY = date(1900, 3, 1)
 # The characters that XML cannot hold, and text that looks like the escape for one.
 _ESCAPED = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
 _HAS_CONTENT = re.compile(r"<(\w+:)?(v|f|is)\b")
+_ERROR, _FORMULA = re.compile(r"<(?:\w+:)?v>(#[^<]*)"), re.compile(r"<(?:\w+:)?f\b[^>]*>([^<]+)")
 _SPANS = re.compile(r"""\sspans\s*=\s*["'][^"']*["']""")
 _DIMENSION = re.compile(r"""(<(?:\w+:)?dimension\s+ref\s*=\s*["'][A-Z]+\d+:)([A-Z]+)""")
 
@@ -40,7 +42,7 @@ class SheetTable(InputTable):
 
     def __init__(self, source: Source, number: int, expected: Collection[str]) -> None:
         super().__init__(source, number, expected)
-        self.sheet = read_sheet(self.location, source.sheet)
+        self.sheet = read_sheet(self.location, source.sheet, expected)
         self.header = sheet_header(self.sheet, expected, self.location)
         self._names = unique_names(self.header.cells)
 
@@ -51,13 +53,30 @@ class SheetTable(InputTable):
 
     def values(self, entry: Entry) -> Record:
         row = entry.line - 1
-        names = self._names[: max(self.header.width, extent(self.sheet.texts[row]))]
-        return {name: self._value(row, column) for column, name in enumerate(names)}
+        values = [self._value(row, column) for column in range(len(self._names))]
+        size = max((at for at, value in enumerate(values, 1) if value is not None), default=0)
+        return dict(zip(self._names[: max(self.header.width, size)], values, strict=False))
+
+    @cached_property
+    def _without_values(self) -> dict[tuple[int, int], str]:
+        """Return the errors, such as #N/A, and the formulas that were never computed. Both are read as blank."""
+        found: dict[tuple[int, int], str] = {}
+        if not self.sheet.part:
+            return found
+        with open_raw(self.location) as file, ZipFile(file) as package:
+            xml = package.read(self.sheet.part).decode()
+        for number, row in sheet_rows(xml) if _ERROR.search(xml) or _FORMULA.search(xml) else ():
+            for column, cell in row_cells(row):
+                if error := _ERROR.search(cell[0]):
+                    found[number, column] = error[1]
+                elif (formula := _FORMULA.search(cell[0])) and 't="str"' not in cell["attributes"]:
+                    found[number, column] = f"={unescape(formula[1])}"
+        return found
 
     def _value(self, row: int, column: int) -> Any:
         value, text = self.sheet.values[row][column], self.sheet.texts[row][column]
         if isinstance(value, str):
-            return cell_text(value) or None
+            return cell_text(value) or self._without_values.get((row, column))
         if isinstance(value, float) and value.is_integer() and abs(value) < 10**_MOST_DIGITS:
             # A code such as 007 is stored as a number, of which only its format keeps the zeros.
             value = text if re.fullmatch(r"0\d+", text) else int(value)

@@ -18,7 +18,7 @@ from ftpipe.pipeline.progress import shortened
 DELIMITERS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\w\n"])"?[,;\t]*\n', re.IGNORECASE)
 _HEADER_WITHIN_ROWS = 30
-_ROWS_COMPARED = 60
+ROWS_COMPARED = 60
 # The share of rows that must have as many cells as the header, for a separator to be believed.
 _MOST_ROWS = 0.8
 _NUMBER = re.compile(r"[-+]?\d[\d.,:/ -]*")
@@ -63,7 +63,7 @@ def find_header(head: str, expected: Collection[str]) -> Header:
     def fitness(found: tuple[Header, float]) -> tuple[int, bool, float, int, int]:
         header, share = found
         # The wrong separator can cut a known name out of any row.
-        known = _known(header.cells, expected) if share >= 0.5 or not any(map(extent, header.above)) else 0
+        known = known_names(header.cells, expected) if share >= 0.5 or not any(map(extent, header.above)) else 0
         return known, header.width > 1 and share >= _MOST_ROWS, share, -header.line, header.width
 
     return max((_header_with(each, head, expected) for each in DELIMITERS), key=fitness)[0]
@@ -78,7 +78,7 @@ def rows_in(head: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def _header_with(delimiter: str, head: str, expected: Collection[str]) -> tuple[Header, float]:
     """Return the header under one separator, and the share of the rows below it that have as many cells."""
-    numbered = list(islice(rows_in(head, delimiter), _ROWS_COMPARED)) or [(1, [])]
+    numbered = list(islice(rows_in(head, delimiter), ROWS_COMPARED)) or [(1, [])]
     rows = [cells for _, cells in numbered]
     header = header_among(rows, expected)
     at = len(header.above)
@@ -92,7 +92,7 @@ def _header_with(delimiter: str, head: str, expected: Collection[str]) -> tuple[
 
 def header_among(rows: Sequence[Sequence[str]], expected: Collection[str]) -> Header:
     """Choose the header among a table's first rows. Only rows that are narrower than the table can be titles."""
-    filled = [at for at, cells in enumerate(rows[:_ROWS_COMPARED]) if extent(cells)]
+    filled = [at for at, cells in enumerate(rows[:ROWS_COMPARED]) if extent(cells)]
     if not filled:
         return Header(rows[0] if rows else ())
     width = median_high([extent(rows[at]) for at in filled[1:]] or [0])
@@ -102,10 +102,10 @@ def header_among(rows: Sequence[Sequence[str]], expected: Collection[str]) -> He
     def fitness(at: int) -> tuple[int, bool, bool, int]:
         names = [cell.strip() for cell in rows[at] if cell.strip()]
         is_named = at == first_full and not any(map(_NUMBER.fullmatch, names))
-        return _known(names, expected), is_named, len(names) > 1, -at
+        return known_names(names, expected), is_named, len(names) > 1, -at
 
     chosen = max((at for at in filled if at <= first_full), key=fitness)
-    named = next((at for at in filled if _known(rows[at], expected)), chosen)
+    named = next((at for at in filled if known_names(rows[at], expected)), chosen)
     if named > chosen and _is_set_apart(rows, named, expected):
         chosen = named
     return Header(rows[chosen], rows[:chosen], chosen + 1, chosen + 1)
@@ -121,16 +121,16 @@ def _is_set_apart(rows: Sequence[Sequence[str]], at: int, expected: Collection[s
     above = [row for row in rows[:at] if extent(row)]
     follows_a_gap = not extent(rows[at - 1]) and any(map(extent, rows[at + 1 : at + 2]))
     if len(above) > 1:
-        return follows_a_gap and _known(rows[at], expected) > 1
+        return follows_a_gap and known_names(rows[at], expected) > 1
     is_wider = _filled(above[0]) == 1 < _filled(rows[at]) and extent(above[0]) < extent(rows[at])
-    return is_wider or (follows_a_gap and 2 * _known(rows[at], expected) > _filled(rows[at]))
+    return is_wider or (follows_a_gap and 2 * known_names(rows[at], expected) > _filled(rows[at]))
 
 
 def _filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _known(cells: Sequence[str], expected: Collection[str]) -> int:
+def known_names(cells: Sequence[str], expected: Collection[str]) -> int:
     return sum(name in expected for name in set(map(normalise_name, cells)))
 
 
@@ -139,7 +139,7 @@ def check_header(header: Header, rows: Iterable[Sequence[str]], expected: Collec
     if len(header.cells) > MAX_COLUMNS:
         raise InputError(f"{place}: the table has over {MAX_COLUMNS:,} columns. Save only those to train on.")
     names = {at: cell.strip() for at, cell in enumerate(header.cells) if cell.strip()}
-    if not names or _known(header.cells, expected):
+    if not names or known_names(header.cells, expected):
         return
     later = (row for row in rows if not header.is_repeated_by(row))
     recurs = any(names.get(at) == cell.strip() for row in later for at, cell in enumerate(row))
@@ -155,7 +155,7 @@ def header_note(header: Header, expected: Collection[str], place: str) -> str | 
     """Say which title lines are skipped, or which line is taken for the header although no name in it is known."""
     if titles := [_quoted(row) for row in header.above if extent(row)]:
         return f"{place} holds the columns' names. Above it, and not read as rows: {'; '.join(titles)}."
-    if header.width and not _known(header.cells, expected):
+    if header.width and not known_names(header.cells, expected):
         return f"{place} is taken for the columns' names: {_quoted(header.cells)}."
     return None
 

@@ -45,7 +45,7 @@ def read_rows(
     `expected` column names help to find a table's header.
     """
     if file_format == "workbook":
-        yield from _sheet_rows(read_sheet(location, sheet), expected, location)
+        yield from _sheet_rows(read_sheet(location, sheet, expected), expected, location)
         return
     if file_format in TYPED_FORMATS:
         from ftpipe.data.sources import arrow
@@ -209,13 +209,17 @@ def sheet_header(sheet: Sheet, expected: Collection[str], location: str) -> Head
 def table_note(
     location: str, file_format: str, encoding: str, sheet: str | None, expected: Collection[str]
 ) -> str | None:
-    """Return what the user must be told about the lines of a table that are not read as rows, if anything."""
+    """Return what the user must be told about the lines or sheets that are not read as rows, if anything."""
     if file_format == "csv":
         header = csv_header(location, encoding, expected)
         return header_note(header, expected, f"{location}, line {header.line}")
     if file_format == "workbook":
-        header = sheet_header(read_sheet(location, sheet), expected, location)
-        return header_note(header, expected, f"{location}, row {header.line}")
+        header = sheet_header(read := read_sheet(location, sheet, expected), expected, location)
+        note = header_note(header, expected, f"{location}, row {header.line}")
+        if not read.unread:
+            return note
+        unread = f"Of {location}, the sheet {read.name} is read, and not {', '.join(read.unread)}."
+        return f"{unread} data.subset names another. {note or ''}".strip()
     return None
 
 

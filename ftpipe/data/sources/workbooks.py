@@ -2,14 +2,16 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import product
 from typing import IO, Any
 from xml.etree import ElementTree
 from zipfile import BadZipFile, ZipFile, is_zipfile
 
 from ftpipe.data.sources.file_formats import open_raw
+from ftpipe.data.sources.headers import ROWS_COMPARED, header_among, known_names
 from ftpipe.data.sources.number_formats import BUILT_IN, shown
 from ftpipe.pipeline.errors import InputError, first_line
 
@@ -19,6 +21,7 @@ _ROW, _CELL = (
     for tag in ("row", "c")
 )
 _REFERENCE = re.compile(r"""\sr\s*=\s*["']([A-Z]*)(\d+)""")
+_ODS_TABLE, _ODS_OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("table", "office"))
 _STYLE = re.compile(r"""\ss\s*=\s*["'](\d+)""")
 
 
@@ -27,21 +30,24 @@ class Sheet:
     name: str
     # From the cell A1 on, in rows of one length. An empty cell is "".
     values: list[list[Any]]
-    # The number format of each cell that has one, by row and column.
-    formats: dict[tuple[int, int], str]
-    # Where an .xlsx file keeps the sheet. None in other workbooks, whose formats are not read.
-    part: str | None
+    # The workbook's other sheets with cells, if the user has named none.
+    unread: Sequence[str] = ()
+    # Of an .xlsx file: where it keeps the sheet, and the number format of each cell that has one, by row and column.
+    part: str | None = None
+    formats: dict[tuple[int, int], str] = field(default_factory=dict)
+    # An .ods file stores the text of each number and date.
+    stored_texts: dict[tuple[int, int], str] = field(default_factory=dict)
 
     @cached_property
     def texts(self) -> list[list[str]]:
-        return [
-            [shown(value, self.formats.get((row, column))) for column, value in enumerate(values)]
-            for row, values in enumerate(self.values)
-        ]
+        def text(place: tuple[int, int], value: Any) -> str:
+            return self.stored_texts.get(place) or shown(value, self.formats.get(place))
+
+        return [[text((row, at), value) for at, value in enumerate(values)] for row, values in enumerate(self.values)]
 
 
-def read_sheet(location: str, wanted: str | None) -> Sheet:
-    """Read the sheet that is `wanted`, or else the only one with cells."""
+def read_sheet(location: str, wanted: str | None, expected: Collection[str]) -> Sheet:
+    """Read the sheet that is `wanted`, or else the only one with cells, or with `expected` column names."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -49,30 +55,55 @@ def read_sheet(location: str, wanted: str | None) -> Sheet:
             book = CalamineWorkbook.from_filelike(file)
             sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names if wanted in (None, name)}
             filled = [name for name, each in sheets.items() if each.height]
-            if len(filled) > 1 or not sheets:
+            tables = [name for name in filled if _has_known_header(sheets[name], expected)] or filled
+            if len(tables) > 1 or not sheets:
                 problem = f"has no sheet {wanted}" if wanted else "has several sheets"
                 names = ", ".join(filled or book.sheet_names)
                 raise InputError(f"{location} {problem}. Name one with data.subset: {names}.")
             if not filled:
-                return Sheet("", [], {}, None)
-            return Sheet(filled[0], sheets[filled[0]].to_python(skip_empty_area=False), *_formats(file, filled[0]))
+                return Sheet("", [])
+            values, unread = sheets[tables[0]].to_python(skip_empty_area=False), sorted({*filled} - {*tables})
+            return _with_formats(Sheet(tables[0], values, unread), file)
     except (CalamineError, BadZipFile, ElementTree.ParseError, KeyError, ValueError) as error:
         raise InputError(
             f"{location} is not a whole workbook ({first_line(error)}). Save it again, without a password."
         ) from None
 
 
-def _formats(file: IO[bytes], name: str) -> tuple[dict[tuple[int, int], str], str | None]:
-    """Return the number formats in an .xlsx file's sheet, and the sheet's place in the file."""
+def _has_known_header(sheet: Any, expected: Collection[str]) -> bool:
+    rows = [list(map(shown, row)) for row in sheet.to_python(nrows=ROWS_COMPARED)]
+    return known_names(header_among(rows, expected).cells, expected) > 0
+
+
+def _with_formats(sheet: Sheet, file: IO[bytes]) -> Sheet:
+    """Add what calamine does not read: how the sheet shows its numbers and dates."""
     if not is_zipfile(file):
-        return {}, None
+        return sheet
     with ZipFile(file) as package:
-        if "xl/workbook.xml" not in package.namelist():
-            return {}, None
-        part, codes = _part_of(package, name), _codes_by_style(package)
+        if "content.xml" in package.namelist():
+            return replace(sheet, stored_texts=dict(_stored_texts(package, sheet.name)))
+        part, codes = _part_of(package, sheet.name), _codes_by_style(package)
         rows = sheet_rows(package.read(part).decode()) if codes else ()
         cells = ((row, column, cell) for row, found in rows for column, cell in row_cells(found))
-        return {(row, column): code for row, column, cell in cells if (code := codes.get(style_of(cell)))}, part
+        formats = {(row, column): code for row, column, cell in cells if (code := codes.get(style_of(cell)))}
+        return replace(sheet, part=part, formats=formats)
+
+
+def _stored_texts(package: ZipFile, name: str) -> Iterator[tuple[tuple[int, int], str]]:
+    def numbered(elements: Iterable[ElementTree.Element], axis: str) -> Iterator[tuple[range, ElementTree.Element]]:
+        start = 0
+        for each in elements:
+            stop = start + int(each.get(f"{_ODS_TABLE}number-{axis}-repeated", 1))
+            yield range(start, stop), each
+            start = stop
+
+    tables = ElementTree.fromstring(package.read("content.xml")).iter(f"{_ODS_TABLE}table")
+    table = {each.get(f"{_ODS_TABLE}name"): each for each in tables}[name]
+    for rows, row in numbered(table.iter(f"{_ODS_TABLE}table-row"), "rows"):
+        for columns, cell in numbered(row, "columns"):
+            if cell.get(f"{_ODS_OFFICE}value-type") not in (None, "string", "boolean"):
+                text = "".join(piece for line in cell.iterfind("{*}p") for piece in line.itertext()).strip()
+                yield from ((place, text) for place in product(rows, columns))
 
 
 def _part_of(package: ZipFile, name: str) -> str:

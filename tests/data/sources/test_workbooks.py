@@ -1,11 +1,13 @@
 """A workbook's numbers and dates are read as their cells show them."""
 
 from datetime import date, datetime, time, timedelta
+from zipfile import ZipFile
 
 import openpyxl
 import pytest
 
 from tests.data.reading import read
+from tests.support import Recorder
 
 MOMENT = datetime(2026, 1, 5, 14, 3, 9)
 # The texts are those that LibreOffice shows.
@@ -60,3 +62,35 @@ def save_cells(path, cells):
 @pytest.mark.parametrize("cells", [SHOWN, AS_VALUES], ids=["as shown", "as values"])
 def test_a_cell_is_read_in_its_format(cells):
     assert [answer for _, answer in read(save_cells("a.xlsx", cells))] == [text for *_, text in cells]
+
+
+@pytest.mark.usefixtures("workspace")
+def test_an_ods_cell_is_read_as_the_text_that_is_stored_with_it():
+    def cell(text, kind="string", more=""):
+        return f'<table:table-cell office:value-type="{kind}" {more}><text:p>{text}</text:p></table:table-cell>'
+
+    code = cell("007", "float", 'office:value="7" table:number-columns-repeated="2"')
+    rows = [
+        (1, cell("question") + cell("answer")),
+        (2, code),
+        (1, cell("Share?") + cell("15%", "percentage", 'office:value="0.15"')),
+    ]
+    table = "".join(f'<table:table-row table:number-rows-repeated="{n}">{row}</table:table-row>' for n, row in rows)
+    spaces = " ".join(
+        f'xmlns:{each}="urn:oasis:names:tc:opendocument:xmlns:{each}:1.0"' for each in ("office", "table", "text")
+    )
+    with ZipFile("a.ods", "w") as package:
+        package.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        package.writestr("META-INF/manifest.xml", "<manifest/>")
+        content = f'<table:table table:name="A">{table}</table:table>'
+        package.writestr("content.xml", f"<office:document-content {spaces}>{content}</office:document-content>")
+    assert read("a.ods") == [("007", "007"), ("007", "007"), ("Share?", "15%")]
+
+
+@pytest.mark.usefixtures("workspace")
+def test_the_one_sheet_with_known_columns_is_read_and_the_others_are_named():
+    book = openpyxl.load_workbook(save_cells("a.xlsx", SHOWN[:1]))
+    book.create_sheet("Read me", 0).append(["Made by Ada"])
+    book.save("a.xlsx")
+    assert read("a.xlsx", reporter=(told := Recorder())) == [("Row 2", "007")]
+    assert "Of a.xlsx, the sheet Sheet is read, and not Read me. data.subset names another." in told.lines
