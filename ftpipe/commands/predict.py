@@ -148,8 +148,8 @@ class Predictor:
     def __init__(self, model: OpenModel, loaded: LoadedModel) -> None:
         self._loaded, self.format = loaded, model.prompt_format
         self._name, self._reporter = model.name, model.context.reporter
-        # How many answers of the latest call reached the token limit.
-        self.cut_off = 0
+        # How many answers of the latest call ended by themselves, and how many reached the token limit.
+        self.whole = self.cut_off = 0
         self._default_limit = _default_limit(model)
         self._context_length = loaded.spec.files.context_length
         if "data.system" in model.typed:
@@ -171,7 +171,7 @@ class Predictor:
         choices, samples = self.format.label_tokens(options.labels), range(options.samples)
         sampling = Sampling(options.max_new_tokens or self._default_limit, options.temperature, choices)
         room = (self._context_length or float("inf")) - (sampling.longest if choices else 1)
-        numbered, notes, self.cut_off = enumerate(rows), Counter[str](), 0
+        numbered, notes, self.whole, self.cut_off = enumerate(rows), Counter[str](), 0, 0
         with self._reporter.progress("answering row", total) as bar:
             progress = AnswerProgress(bar, options.samples)
             while block := list(islice(numbered, max(self._loaded.answers_in_a_block // options.samples, 1))):
@@ -191,6 +191,7 @@ class Predictor:
     def _prediction(self, completion: Completion, options: GenerationOptions) -> Prediction:
         reply, calibration = self.format.parse(completion.tokens), options.calibration
         self.cut_off += reply.is_cut_off
+        self.whole += not reply.is_cut_off
         confidence = calibration.confidence(sum(completion.log_probs)) if calibration else None
         return Prediction(reply.text, confidence, reply.is_cut_off)
 

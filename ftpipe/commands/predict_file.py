@@ -2,6 +2,7 @@
 
 import glob
 import json
+import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,7 @@ from ftpipe.pipeline.unused_settings import refusal
 from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, METRICS, RECORD, Run
 
 CUT_OFF = "cut_off"
+_PLAIN_TEXT = re.compile(r"[/A-Za-z][\w./-]*")
 _ENCODINGS = {"utf-8-sig": "UTF-8 with a byte-order mark", "utf-16": "UTF-16"}
 
 
@@ -71,7 +73,7 @@ def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column
             "It is a new workbook with the sheet's values. Its formulas and other sheets are in the input only."
         )
     # A run learns nothing from its own answers.
-    may_teach = not (model.run or options.labels) and model.prompt_format.is_chat and predictor.cut_off < output.rows
+    may_teach = not (model.run or options.labels) and model.prompt_format.is_chat and predictor.whole
     if may_teach and (command := _command_to_train(model, rows, output, added, keeps_encoding=not encoding)):
         reporter.info(f"To train on them: {command}")
 
@@ -215,7 +217,7 @@ def _spooled(answers: Iterable[list[Prediction]], spool: IO[str], output: Output
         for is_kept in output.is_kept:
             yield [[each[at] for at in fields] for each in json.loads(spool.readline())] if is_kept else []
 
-    columns = {names[at]: (str, float, bool)[at] for at in fields}
+    columns: dict[str, type] = {names[at]: (str, float, bool)[at] for at in fields}
     return Added(columns, read, "".join([*characters, *columns]))
 
 
@@ -233,8 +235,8 @@ def _command_to_train(model: OpenModel, rows: _InputRows, output: Output, added:
     if "prompt" not in columns or len(image_folders) > 1:
         return ""
     settings: dict[str, Any] = {"data.path": output.path.absolute()}
-    if output.is_copy and file.table.source.sheet:
-        settings["data.subset"] = file.table.source.sheet
+    if output.is_copy and isinstance(file.table, SheetTable):
+        settings["data.subset"] = file.table.sheet.name
     if output.is_copy and keeps_encoding and not file.table.codec.startswith("utf"):
         settings["data.encoding"] = file.table.codec
     if image_folders:
@@ -245,5 +247,9 @@ def _command_to_train(model: OpenModel, rows: _InputRows, output: Output, added:
     if rows.broken:
         settings["data.broken_rows"] = "skip"
     settings |= {f"data.filter.{normalise_name(name)}": False for name in marks}
-    overrides = shlex.join(f"{key}={literal(value)}" for key, value in settings.items())
+    overrides = shlex.join(f"{key}={literal(value, _written)}" for key, value in settings.items())
     return f"ftpipe {overrides} {overrides_for({**columns, **file.shape.optional, 'answer': answer})}"
+
+
+def _written(text: str) -> str:
+    return text if _PLAIN_TEXT.fullmatch(text) else literal(text)

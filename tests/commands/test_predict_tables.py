@@ -388,6 +388,14 @@ def test_converting_to_any_other_format_loses_no_cell(predict, source):
         assert found == [[(name, kind(value)) for name, value in row.items()] for row in wanted], suffix
 
 
+@pytest.mark.parametrize("suffix", ["tsv", "jsonl", "json", "xlsx", "parquet"])
+def test_a_filter_leaves_out_just_its_rows_also_the_first_and_the_last(predict, suffix):
+    rows = [{"prompt": prompt, "keep": keep} for prompt, keep in zip("abcde", "nynyn", strict=True)]
+    save_rows(f"in.{suffix}", rows)
+    predict(f"in.{suffix}", f"out.{suffix}", filter={"keep": "y"})
+    assert load_rows(f"out.{suffix}") == [row | {"prediction": row["prompt"]} for row in rows[1::2]]
+
+
 def test_a_value_that_a_format_has_no_type_for_is_written_as_text(predict):
     lines = ['{"prompt": "a", "n": 9007199254740993, "x": 0.30000000000000004, "v": 3.10, "d": 0.1234567890123456789}']
     Path("in.jsonl").write_text("\n".join([*lines, '{"prompt": "b", "n": 0.5, "x": 2, "v": true, "d": 1.5}']))
@@ -424,6 +432,15 @@ def test_a_sheet_that_is_written_anew_keeps_its_title_names_and_formats(predict)
     assert Path("out.csv").read_text() == "May\nid,,prompt,id,at,prediction\n007,0.155,a,2026-01-05,09:05:00,a\n"
     predict("in.xlsx", "out.jsonl")
     assert [*load_rows("out.jsonl")[0]] == ["id", "Unnamed: 1", "prompt", "id.1", "at", "prediction"]
+
+
+def test_an_error_and_a_formula_without_a_result_reach_another_format(predict):
+    book = openpyxl.Workbook()
+    for row in (["prompt", "found", "joined"], ["a", "#N/A", '=A2&"!"']):
+        book.active.append(row)
+    book.save("in.xlsx")
+    predict("in.xlsx", "out.jsonl")
+    assert load_rows("out.jsonl") == [{"prompt": "a", "found": "#N/A", "joined": '=A2&"!"', "prediction": "a"}]
 
 
 @pytest.mark.parametrize(
