@@ -6,7 +6,7 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -95,7 +95,7 @@ def _check_not_needed(out: Path, model: OpenModel, sources: list[Source]) -> Non
         raise refuse(f"belongs to the run {owner}")
     if is_among(model.context.model.folder.glob("*.json")):
         raise refuse(f"belongs to the model {model.context.model.name}")
-    for path, what in _data_of(model.run):
+    for path, what in chain(_data_of(model.run), _data_of_other_runs(model.run) if out.exists() else ()):
         # A new file there would change the run's data too.
         if path.is_dir() and target.is_relative_to(path.resolve()):
             raise InputError(f"--out {out} lies in {path}, {what}. Choose another folder.")
@@ -124,6 +124,15 @@ def _data_of(run: Run | None) -> Iterator[tuple[Path, str]]:
             for item in dataset_items(run.value(key) or [], {}):
                 yield user_path(run.relocated(str(user_path(item["path"])))), f"the {key} of the run {run.path}"
         run = run.parent
+
+
+def _data_of_other_runs(run: Run | None) -> Iterator[tuple[Path, str]]:
+    """Yield the data of the runs and sweeps' trials that are in the default folder for runs, or beside `run`."""
+    for folder in {Path("runs"), *([run.path.parent] if run else [])}:
+        for record in chain(folder.glob(f"*/{RECORD}"), folder.glob(f"*/*/{RECORD}")):
+            # A damaged run must not keep another model from answering.
+            with suppress(InputError):
+                yield from _data_of(other if "train_key" in (other := Run(record.parent)).record else None)
 
 
 @dataclass(frozen=True)

@@ -237,6 +237,7 @@ def test_it_writes_over_nothing_that_a_run_needs(tickets, say):
         ("runs/a", "runs/a/run.json", "belongs to the run"),
         ("runs/a", "door/metrics.jsonl", "belongs to the run"),
         ("runs/a", "runs/a/merged/config.json", "belongs to the run"),
+        (tickets.model, "train.csv", "is the data.path of the run"),
         (tickets.model, "runs/a/doubted_labels.csv", "belongs to the run"),
         (tiny_model("own"), "own/config.json", "belongs to the model"),
     ]:
