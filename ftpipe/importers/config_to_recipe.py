@@ -8,7 +8,7 @@ from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.other_trainer_names import names_in
 from ftpipe.config.schema import SETTINGS
-from ftpipe.importers import axolotl, llama_factory, trl
+from ftpipe.importers import axolotl, llama_factory, llama_factory_v1, trl
 from ftpipe.importers.key_report import MISSING, Keys, KeyVerdict, Ledger, Verdict, brief, read_config
 from ftpipe.pipeline.errors import Faults, InputError
 from ftpipe.pipeline.setting_declarations import nested, shown
@@ -20,7 +20,7 @@ from ftpipe.runs.shared_recipe import recipe_text
 _TRAINERS = {
     "Axolotl": (axolotl.translate, names_in("axolotl")),
     "LLaMA-Factory": (llama_factory.translate, names_in("llama_factory")),
-    "LLaMA-Factory v1": (llama_factory.translate_v1, llama_factory.V1_NAMES),
+    "LLaMA-Factory v1": (llama_factory_v1.translate, llama_factory_v1.NAMES),
     "TRL": (trl.translate, names_in("trl")),
 }
 _OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "dataset", "cutoff_len", "lora_target", "infer_backend"}

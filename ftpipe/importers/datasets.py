@@ -1,33 +1,20 @@
-"""Helpers that all importers share for translating dataset and image settings."""
+"""Helpers that all importers share for translating dataset settings."""
 
-import re
+from collections.abc import Mapping
+from string import Formatter
 from typing import Any
 
+from ftpipe.data.rows.column_roles import columns_named_in
 from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
-from ftpipe.importers.key_report import MISSING, Keys
+from ftpipe.data.rows.records import normalise_name
+from ftpipe.importers.key_report import MISSING, Keys, brief
 
 # One item of data.path.
 DatasetSource = dict[str, Any]
 DETECTED = "It is detected in the rows."
-OWN_TOKENS = "The tokenizer keeps its own, and the token that ends a turn becomes its EOS."
-FIRST_ROWS = "The first so many rows are taken, and none is drawn at random or repeated."
+FIRST_ROWS = "It draws rows at random, and repeats some. To take the first ones, give the split a range: train[:1000]."
 ELSEWHERE = "Import from the folder that you train in, or fill in data.path yourself."
 WHOLE_DATASETS = "data.path takes a whole Hub dataset, or local files. List the files there."
-OWN_TEMPLATE = (
-    "The model's own chat template is used, which may differ in its default system prompt. "
-    "For a model without one, add model.chat_template=chatml or a Jinja file."
-)
-PROMPTS = (
-    "A prompt over data.max_length is dropped. One that is plain text goes through the chat template, "
-    "and is not left bare."
-)
-ALPACA = "The Alpaca prompt is used. A row's input follows its instruction, without a heading of its own."
-NO_SOUND = "ftpipe trains on text and images, and not on audio or video."
-PROJECTOR_IN_FULL = "The tower gets adapters, and the projector trains in full. method.vision=frozen trains neither."
-_OF_SOUND = re.compile(r"audio|voxtral|whisper", re.IGNORECASE)
-# These read an image through cross-attention, or through parts that ftpipe does not load.
-_UNFIT = re.compile(r"mllama|llama.3.2.\d+b.vision|llama3_2_vision|moss.vl|gemma.?3n|omni", re.IGNORECASE)
-_SEES = re.compile(r"vlm?\b|vision|llava|pixtral|idefics|paligemma|gemma-?[34]|qwen3\.[5-9]", re.IGNORECASE)
 
 
 def set_path(keys: Keys, names: str, sources: list[DatasetSource], ours: str = "data.path") -> None:
@@ -59,6 +46,32 @@ def plain_source(item: Keys, names: dict[str, str]) -> DatasetSource:
     return {"path": item.path(path) if path else MISSING, **take(item, names)}
 
 
+def optional(part: str, otherwise: str = "") -> str:
+    """Return a part of a column template that is left out, or replaced, in a row where its columns are empty."""
+    return f"[?{part}?:{otherwise}?]" if otherwise else f"[?{part}?]"
+
+
+def filled_in(keys: Keys, key: str, default: str, columns: Mapping[str, str]) -> str:
+    """Translate a Python format string over the fields in `columns` to a column template."""
+    pattern = keys.get(key, str) or default
+    taken(keys, key)
+    try:
+        used = {normalise_name(columns[field]) for _, field, _, _ in Formatter().parse(pattern) if field is not None}
+        template = pattern.format(**{field: f"{{{name}}}" for field, name in columns.items()})
+        if set(columns_named_in(template)) == used and not any(sign in template for sign in ("[?", "?:", "?]")):
+            return template
+    except (KeyError, ValueError):
+        pass
+    keys.cannot(key, f"{brief(pattern)} cannot be written as a template over columns. Apply it to the rows beforehand.")
+    return default
+
+
+def read_rows_as_they_are(keys: Keys) -> None:
+    """Switch off what ftpipe would change in the rows, or refuse them for, and no other trainer does."""
+    settings = {"merge_labels": False, "check_fields": False, "test_rows": "train", "control_tokens": "tokens"}
+    keys.translate("", {f"data.{name}": value for name, value in settings.items()}, "Rows are trained as they are.")
+
+
 def hold_out(keys: Keys, key: str = "") -> None:
     """Translate the number of held-out rows (0 by default), unless the config names separate evaluation data."""
     key = key or keys.name("data.eval_rows")
@@ -66,7 +79,7 @@ def hold_out(keys: Keys, key: str = "") -> None:
     if "data.eval_path" in settings or "data.eval_split" in settings:
         keys.needless(key, "The evaluation data is named.")
     elif settings.get("data.streaming") and 0 < size < 1:
-        keys.differs(key, "A stream has no length to take a share of.", {"data.eval_rows": 64})
+        keys.cannot(key, "A stream has no length to take a share of. Give a number of rows.")
     else:
         keys.translate(key, {"data.eval_rows": size})
 
@@ -85,33 +98,3 @@ def role_names(keys: Keys, key: str, role: str) -> None:
     if any(ROLES.get(name.lower()) != role for name in keys.names(key)):
         keys.cannot(key, "ftpipe does not know that role by this name. Rename it in the data, as docs/data.md lists.")
     keys.needless(key, DETECTED)
-
-
-def check_vision_family(keys: Keys, blamed: str, names: str) -> None:
-    """Report the model as unsupported if it belongs to an audio or vision family that ftpipe cannot train."""
-    named = _model_names(keys, names)
-    if _OF_SOUND.search(named):
-        keys.cannot(blamed, NO_SOUND)
-    elif family := _UNFIT.search(named):
-        keys.cannot(blamed, f"ftpipe cannot give images to this family of models ({family[0]}).")
-
-
-def note_possible_images(keys: Keys) -> None:
-    """If the model's name suggests a vision model, add a note that only its language model will be trained."""
-    if _SEES.search(_model_names(keys, keys.name("model.name"))):
-        keys.differs("", "If the rows have images, only the language model trains. For the rest, see method.vision.")
-
-
-def limit_pixels(keys: Keys, pixels: int, names: str, how: str) -> None:
-    """Translate an image size limit. `how` describes the other trainer's resizing, for the import report."""
-    key = keys.name("data.max_pixels")
-    # Other processors scale an image up again, so a limit here would take away tokens that the trainer keeps.
-    if "qwen" in _model_names(keys, names).lower():
-        keys.differs(key, f"{how} Here the model's processor keeps it within that area.", {"data.max_pixels": pixels})
-    else:
-        keys.differs(key, f"{how} Here only the model's processor sizes it. data.max_pixels lowers its limit.")
-
-
-def _model_names(keys: Keys, names: str) -> str:
-    # An owner's or a parent folder's name says nothing about the model.
-    return " ".join(str(keys.tree.get(key)).rstrip("/").rpartition("/")[2] for key in names.split())

@@ -1,5 +1,6 @@
 """Translating DeepSpeed and FSDP settings into `engine`, and per-device batch sizes into a global batch size."""
 
+import re
 from math import prod
 
 from ftpipe.importers.key_report import OFF, Keys, Verdict, VerdictRules, read_config
@@ -14,13 +15,18 @@ _DEEPSPEED: VerdictRules = {
         "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer wall_clock_breakdown steps_per_print compile "
         "activation_checkpointing flops_profiler comms_config monitor_config": TUNING,
     },
-    Verdict.DIFFERS: {"optimizer scheduler": "The trainer's own settings are translated, and not these."},
+    Verdict.CANNOT: {
+        "optimizer": "ftpipe's optimizers are all forms of AdamW.",
+        "scheduler": "DeepSpeed's schedule replaces the trainer's. Remove it, and set the schedule in the config.",
+    },
 }
+# ZeRO 2 gives the result of ZeRO 1.
+_ZERO_ENGINES = {0: "ddp", 1: "zero2", 2: "zero2", 3: "zero3"}
 _ONLY_TUNING: VerdictRules = {Verdict.NEEDLESS: {"*": TUNING}}
 _TRAINER_BATCH = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-PACKED = (
-    "There, a batch counts packed sequences. Here it counts rows, so a step holds fewer tokens. "
-    "To match, multiply train.batch_size by the rows that fit into one sequence."
+# The files that come with Axolotl and LLaMA-Factory, whose names say all that they set.
+_SHIPPED_FILE = re.compile(
+    r"(?:^|/)(?:zero|ds_z)([0-3])(?:_bf16|_torch_compile)?(_(?:cpu)?offload\w*?)?(?:_config)?\.json$"
 )
 
 
@@ -37,6 +43,11 @@ def engine(keys: Keys, deepspeed: str = "deepspeed") -> None:
 def _deepspeed(keys: Keys, key: str) -> None:
     if isinstance(keys.tree[key], dict):
         config = keys.inner(key)
+    elif not keys.has_file(str(keys.tree[key])) and (shipped := _SHIPPED_FILE.search(str(keys.tree[key]))):
+        stage, offloads = shipped.groups()
+        offload = {"engine.offload": "parameters" if stage == "3" else "optimizer"} if offloads else {}
+        keys.translate(key, {"engine": _ZERO_ENGINES[int(stage)], **offload}, "It comes with the trainer.")
+        return
     else:
         try:
             tree, _ = read_config(keys.located(str(keys.tree[key])))
@@ -48,10 +59,7 @@ def _deepspeed(keys: Keys, key: str) -> None:
         config = Keys(tree, keys.ledger, f"{key}.")
     zero = config.inner("zero_optimization")
     stage = zero.number("stage")
-    if stage == 1:
-        zero.differs("stage", "ZeRO 2 shards the gradients too. The result is the same.", {"engine": "zero2"})
-    else:
-        zero.translate("stage", {"engine": {2: "zero2", 3: "zero3"}.get(int(stage), "ddp")})
+    zero.translate("stage", {"engine": _ZERO_ENGINES.get(int(stage), "ddp")})
     for name, what in (("offload_optimizer", "optimizer"), ("offload_param", "parameters")):
         place = (zero.get(name, dict) or {}).get("device", "none")
         if stage and place == "cpu":
@@ -59,9 +67,9 @@ def _deepspeed(keys: Keys, key: str) -> None:
         elif stage and place != "none":
             zero.cannot(name, "ftpipe offloads to main memory only.")
     zero.close(_ONLY_TUNING)
-    for name in _LEFT_TO_THE_TRAINER.split():
-        if name in config and config.tree[name] != "auto":
-            config.differs(name, "The trainer's own settings are translated, and not these.")
+    # transformers refuses a file whose numbers are not the config's own.
+    if (config.get("optimizer", dict) or {}).get("type") in ("Adam", "AdamW"):
+        config.needless("optimizer", "It is left to the trainer's own setting.")
     config.close(_DEEPSPEED)
 
 
@@ -148,6 +156,10 @@ def model_parallelism(keys: Keys, names: str) -> int:
 
 
 def packing(keys: Keys, names: str) -> None:
-    if keys.on(names):
-        keys.differs(names, PACKED)
+    """Where the config packs, turn its batch of packed sequences into tokens. Call it after `batch`."""
+    settings = keys.settings
+    if keys.on(names) and {"train.batch_size", "data.max_length"} <= settings.keys():
+        sequences, length = settings.pop("train.batch_size"), settings["data.max_length"]
+        reason = f"A step holds {count(sequences, 'packed sequence')} of {length:,} tokens."
+        keys.translate(names, {"train.batch_tokens": sequences * length}, reason)
     keys.needless(names, "Rows are always packed, which changes no result.")

@@ -1,9 +1,15 @@
 """Translating the settings that Axolotl, LLaMA-Factory and TRL share through transformers' Trainer, peft and TRL."""
 
 import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from ftpipe.config.recipe_safety import as_typed
 from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief
+from ftpipe.models.experts import may_have_experts
+from ftpipe.models.hub import is_hub_id
+from ftpipe.pipeline.atomic_files import read_json
 
 MORE_MEMORY = "ftpipe does without. The result is the same, in more memory."
 NO_SUCH_METHOD = "ftpipe has no such method."
@@ -25,24 +31,37 @@ NF4 = "A 4-bit base is bitsandbytes' NF4."
 AS_SAVED = "ftpipe takes the tokenizer and the config from the model's folder, as they are."
 TRAINER_RULES: VerdictRules = {
     Verdict.NEEDLESS: {
-        "attn_implementation use_liger_kernel torch_compile_* optim_target_modules": KERNELS,
-        "gradient_checkpointing gradient_checkpointing_kwargs": RECOMPUTED,
+        "attn_implementation *liger_kernel* use_cache torch_compile_* optim_target_modules": KERNELS,
+        "gradient_checkpointing* activation_checkpointing*": RECOMPUTED,
         "eval_batch_size per_device_eval_batch_size auto_find_batch_size eval_accumulation_steps": MICRO_BATCHES,
         "group_by_length length_column_name padding_free pad_to_multiple_of pad_token": NO_PADDING,
         "resume_from_checkpoint overwrite_output_dir": "The same command resumes, and no run is overwritten.",
-        "ddp ddp_* local_rank accelerator_config device_map low_cpu_mem_usage average_tokens_across_devices": (
+        "ddp ddp_* local_rank master_addr master_port accelerator_config device device_map use_cpu low_cpu_mem_usage "
+        "max_memory offload_folder torch_empty_cache_steps average_tokens_across_devices ignore_bias_buffers": (
             "ftpipe starts its ranks and places the model itself."
         ),
         "dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor dataloader_persistent_workers "
-        "remove_unused_columns": NO_LOADER,
+        "dataloader_multiprocessing_context dataloader_in_order remove_unused_columns label_names": NO_LOADER,
+        "eval_delay eval_do_concat_batches eval_use_gather_object *_full_eval prediction_loss_only batch_eval_metrics "
+        "include_for_metrics": "It tunes the trainer's evaluation.",
+        "ignore_data_skip restore_callback_* enable_jit_checkpoint checkpoint_dir full_determinism": (
+            "The same command resumes, on the same rows."
+        ),
+        "hub_token *_hub_token": "Your Hugging Face login is always used.",
         "save_only_model save_safetensors save_on_each_node": "Exports are safetensors, apart from the checkpoints.",
         "do_train do_eval eval_on_start": "A run trains, and evaluates before and after if rows are held out.",
-        "debug log_level disable_tqdm logging_strategy logging_first_step logging_dir run_name include_*_per_second "
-        "include_num_input_tokens_seen": "Each run has its own log, metrics and report.",
+        "debug log_level* log_on_each_node disable_tqdm logging_* run_name project include_*_per_second profile* "
+        "include_num_input_tokens_seen skip_memory_metrics": "Each run has its own log, metrics and report.",
     },
     Verdict.DIFFERS: {
-        "dataloader_drop_last": "The last rows of an epoch are trained too.",
-        "hub_strategy hub_private_repo": "Uploads happen once, at the end, and are private by default.",
+        "dataloader_drop_last": "The few rows that an epoch's last step has no room for open the next step.",
+        "hub_strategy hub_private_repo hub_*revision hub_always_push *_hub_revision": (
+            "Uploads happen once, at the end, and are private by default."
+        ),
+        "wandb_* mlflow_* hf_mlflow_*": "A tracker takes its settings from its environment: see docs/report.md.",
+        "use_swanlab swanlab_* use_trackio trackio_* use_comet comet_* use_otel_metrics otel_*": (
+            "ftpipe has no such tracker."
+        ),
     },
     Verdict.CANNOT: {
         "neftune_noise_alpha label_smoothing_factor": NO_SUCH_LOSS,
@@ -62,6 +81,11 @@ _ANY_NUMBER = re.compile(r"\[\\d\]\+|\\d\+|\[0-9\]\+")
 # A layer of every block of the language model.
 _IN_ALL_BLOCKS = re.compile(r"(?:\.\*\.?|(?:(?:language_|text_)?model\.)*layers\.#\.)(?:[a-z_]\w*\.)*([a-z]\w*)")
 _MOST_CHOICES = _LONGEST_PATTERN = 500
+_OF_EXPERTS = re.compile(
+    r"moe|mixtral|jamba|dbrx|gpt.oss|deepseek.(v\d|r1$)|llama.4|glm.[45]\.\d|\bA\d+(\.\d)?B\b", re.IGNORECASE
+)
+# peft takes these for the layers of stacked experts too.
+_MLP_LAYERS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3", "gate"}
 OUTSIDE_BLOCKS = ("embed_tokens", "lm_head")
 KTO_WEIGHTS = ("objective.desirable_weight", "objective.undesirable_weight")
 
@@ -116,6 +140,10 @@ def optimizer(keys: Keys, lr: float | None) -> None:
     if "seed" in keys:
         keys.translate("seed", {"seed": keys.number("seed")}, "It gives another order of rows than it did there.")
     keys.needless("data_seed", "One seed serves for all.")
+    if (order := keys.get("train_sampling_strategy", str)) in ("sequential", "random"):
+        keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
+    elif order == "group_by_length":
+        keys.needless("train_sampling_strategy", NO_PADDING)
 
 
 def length(keys: Keys, epochs: float) -> None:
@@ -128,8 +156,8 @@ def length(keys: Keys, epochs: float) -> None:
         keys.needless("max_steps", OFF)
 
 
-def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
-    """Translate the learning rate's schedule and warm-up, given the trainer's default schedule and warm-up ratio."""
+def schedule(keys: Keys, default: str, rule: str = "transformers", warmup: Mapping[str, float] | None = None) -> None:
+    """Translate the learning rate's schedule and warm-up. `warmup` holds the trainer's default, if it has one."""
     key = keys.name("train.schedule")
     name = keys.get(key, str) or default
     if name in _SCHEDULES:
@@ -146,10 +174,15 @@ def schedule(keys: Keys, default: str, warmup: float = 0) -> None:
     if name == "constant":
         keys.needless(both, "The constant schedule has no warm-up there either.")
     elif steps >= 1:
-        keys.translate(both, {"train.warmup_steps": steps})
+        keys.translate(both, {"train.warmup_steps": steps, "train.warmup_rule": rule})
+    elif warmup and not keys.has_any(both):
+        keys.translate(both, {**warmup, "train.warmup_rule": rule})
     else:
-        ratio = steps or keys.number("warmup_ratio", 0 if "warmup_steps" in keys else warmup)
-        keys.translate(both, {"train.warmup_ratio": ratio})
+        # Axolotl hands a share under warmup_steps on to transformers, and lets a 0 there override the ratio.
+        is_off = rule == "axolotl" and "warmup_steps" in keys
+        ratio = steps or (0 if is_off else keys.number("warmup_ratio"))
+        own_rule = {"train.warmup_rule": "transformers" if steps else rule} if ratio else {}
+        keys.translate(both, {"train.warmup_ratio": ratio, **own_rule})
 
 
 def precision(keys: Keys, bf16: str = "bf16", fp16: str = "fp16") -> None:
@@ -262,28 +295,61 @@ def adapter(keys: Keys, rank: int | None = None, alpha: float | None = None, dro
     keys.copy("method.alpha", alpha)
     keys.copy("method.dropout", dropout)
     keys.copy("method.rslora")
+    keys.translate("", {"method.expert_rank": "full", "method.token_rows": "added"})
     if modules := keys.names(key := keys.name("method.modules_to_save")):
         keys.translate(key, {"method.modules_to_save": modules})
 
 
-def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "") -> None:
-    """Translate the LoRA target modules. `wanted=None` means all linear layers."""
-    # `stacks` is the config key for peft's target parameters, which is how MoE experts' weights are selected.
+def targets(keys: Keys, key: str, wanted: list[str] | None, stacks: str = "", *, reaches_experts: bool = True) -> None:
+    """Translate the LoRA target modules. `wanted=None` means all linear layers.
+
+    `stacks` is the config key for peft's target parameters, which name experts' weights. `reaches_experts` says whether
+    the trainer's peft also finds them by the names of an MLP's layers.
+    """
     parameters = keys.names(stacks)
     if any("experts" not in name for name in parameters):
         keys.cannot(stacks, "Of plain parameters, only the experts' can be adapted.")
     elif parameters:
-        keys.translate(stacks, {"method.expert_rank": keys.settings.get("method.rank", 16)})
+        keys.translate(stacks, {}, "Part of the targets.")
+    meets_experts = (wanted is None or _MLP_LAYERS.intersection(wanted)) and _has_experts(keys)
+    if meets_experts and reaches_experts:
+        keys.cannot(
+            key,
+            "In a mixture of experts, peft takes these for the experts too, doubles the rank of their fused layers, "
+            "and may adapt the routers. Name the attention layers here, and the experts in lora_target_parameters.",
+        )
+    without_experts = ["-experts"] if meets_experts and not (reaches_experts or parameters) else []
     if wanted is None:
-        keys.translate(key, {}, "By default all linear layers of the blocks are adapted, and so are routed experts.")
+        settings = {"method.targets": without_experts} if without_experts else {}
+        keys.translate(key, settings, "By default all linear layers of the blocks are adapted.")
         return
     if outside := [name for name in wanted if name in OUTSIDE_BLOCKS]:
         keys.cannot(key, f"No adapter goes on {' or '.join(outside)}. method.modules_to_save trains such layers whole.")
-    inside = [name for name in wanted if name not in outside]
-    if parameters:
-        inside.append("experts")
-    if inside:
-        keys.translate(key, {"method.targets": inside})
+    if inside := [name for name in wanted if name not in outside] + parameters:
+        keys.translate(key, {"method.targets": inside + without_experts})
+
+
+def is_of_family(keys: Keys, pattern: re.Pattern[str]) -> bool:
+    """Match the model's name, and its model_type where that is known."""
+    # An owner's or a parent folder's name says nothing about the model.
+    name = str(keys.settings.get("model.name")).rstrip("/").rpartition("/")[2]
+    return bool(pattern.search(name) or pattern.search(str(_model_config(keys).get("model_type"))))
+
+
+def _has_experts(keys: Keys) -> bool:
+    config = _model_config(keys)
+    return may_have_experts(config) if config else is_of_family(keys, _OF_EXPERTS)
+
+
+def _model_config(keys: Keys) -> dict[str, Any]:
+    """Return the model's config.json if it is on this machine, and otherwise {}."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = str(keys.settings.get("model.name"))
+    file: object = keys.located(f"{name}/config.json")
+    if not keys.has_file(str(file)):
+        file = is_hub_id(name) and try_to_load_from_cache(name, "config.json")
+    return (read_json(Path(file)) or {}) if isinstance(file, str | Path) else {}
 
 
 def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
@@ -296,7 +362,6 @@ def targets_by_pattern(keys: Keys, key: str, stacks: str = "") -> None:
     found = [_IN_ALL_BLOCKS.fullmatch(part) for pattern in patterns for part in pattern.split("|")]
     if is_short and all(found):
         targets(keys, key, list(dict.fromkeys(match[1] for match in found if match)), stacks)
-        keys.differs(key, "The pattern became the layers' names, which are adapted wherever a block has them.")
     else:
         keys.cannot(f"{key} {stacks}", "method.targets takes names, wildcards and ranges such as layers.8-15.")
 
@@ -310,20 +375,11 @@ def _with_one_choice_made(pattern: str) -> list[str]:
 
 
 def kto(keys: Keys, chosen_by: str) -> None:
-    reason = "KTO's baseline is a mean over the whole step here, and over a micro-batch there."
+    reason = "KTO's baseline is the same estimate, from the whole step's rows here and from a micro-batch's there."
     keys.differs(chosen_by, reason, {"objective": "kto"})
     # Left unset, ftpipe's weights would balance the good and the bad rows.
     for weight in KTO_WEIGHTS:
         keys.copy(weight, 1)
-
-
-def preference_terms(keys: Keys, loss: str) -> None:
-    """Translate TRL's SimPO margin and SFT loss weight."""
-    if loss == "simpo":
-        keys.copy("objective.gamma")
-        keys.copy("objective.sft_weight", 1, "cpo_alpha")
-    elif loss == "sigmoid":
-        keys.copy("objective.sft_weight")
 
 
 def without_dropout(keys: Keys, switch: str = "") -> None:

@@ -131,6 +131,14 @@ class Keys:
         self._refuse(key, "a list of names")
         return []
 
+    def texts(self, key: str) -> list[str]:
+        """Read a list of texts whose spaces count, such as tokens."""
+        items = self.get(key, list) or []
+        if all(isinstance(item, str) for item in items):
+            return items
+        self._refuse(key, "a list of texts")
+        return []
+
     def inner(self, key: str) -> "Keys":
         """Return a reader for a nested section. The caller must `close` it to report its unhandled keys."""
         tree = self.get(key, dict)
@@ -160,6 +168,13 @@ class Keys:
         if self.on(keys):
             self.translate(keys, settings)
         self.needless(keys, otherwise)
+
+    def only(self, allowed: Mapping[str, tuple[object, ...]], reason: str) -> None:
+        """Report each config key in `allowed` as unsupported, unless its value is one of those listed for it."""
+        for key, values in allowed.items():
+            if key in self and self.tree[key] not in values:
+                self.cannot(key, reason)
+            self.needless(key, reason)
 
     def copy(self, ours: str, default: Any = None, key: str = "") -> None:
         """Copy a value unchanged from the imported config to the ftpipe setting `ours`.

@@ -1,32 +1,34 @@
-"""Translating a LLaMA-Factory config, in the original format or in the v1 format with its own names and defaults."""
+"""Translating a LLaMA-Factory config."""
 
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from ftpipe.config.other_trainer_names import names_in
 from ftpipe.importers import datasets, engines, hf_trainer
-from ftpipe.importers.datasets import DETECTED, NO_SOUND, DatasetSource
+from ftpipe.importers.datasets import DETECTED, DatasetSource, optional
 from ftpipe.importers.hf_trainer import KERNELS, NO_SUCH_LOSS, NO_SUCH_METHOD
 from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules, brief, read_config
+from ftpipe.importers.wordings import CHATML, GEMMA, LLAMA_3, Wording
 from ftpipe.pipeline.errors import InputError, did_you_mean
 
-_RULES: VerdictRules = {
+RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "flash_attn enable_liger_kernel use_unsloth use_v1_kernels": KERNELS,
         "disable_gradient_checkpointing use_reentrant_gc": hf_trainer.RECOMPUTED,
-        "overwrite_cache preprocessing_* tokenized_path cache_dir": hf_trainer.CACHED,
-        "plot_loss": "Each run has its own log, metrics and report.",
+        "overwrite_cache preprocessing_* tokenized_path cache_dir data_shared_file_system": hf_trainer.CACHED,
+        "plot_loss print_param_status enable_torch_profiler": "Each run has its own log, metrics and report.",
         "resize_vocab": "The embeddings grow only if tokens are added.",
-        "use_fast_tokenizer upcast_layernorm upcast_lmhead_output": hf_trainer.OWN_FILES,
-        "video_* audio_*": "No dataset has such a column.",
+        "use_fast_tokenizer upcast_* use_kv_cache quantization_device_map": hf_trainer.OWN_FILES,
+        "video_* audio_* use_audio_in_video tool_format": "No dataset has such a column.",
+        "do_sample temperature top_p top_k *num_beams max_length max_new_tokens *_penalty skip_special_tokens sglang_* "
+        "generation_* eval_on_each_dataset preserve_thinking": "Training does not use it.",
     },
     Verdict.DIFFERS: {
-        "image_do_pan_and_scan crop_to_patches": "The model's processor crops images as its own files say.",
-        "use_swanlab swanlab_*": "ftpipe has no such tracker.",
         "ray_* resources_per_worker placement_strategy": "ftpipe starts its own ranks, without Ray.",
         "compute_accuracy": "Answers are scored with eval.score.",
     },
     Verdict.CANNOT: {
+        "image_do_pan_and_scan crop_to_patches": "The model's processor crops images as its own files say.",
         "adapter_name_or_path create_new_adapter": hf_trainer.OWN_ADAPTER,
         "freeze_*": hf_trainer.NO_FREEZING,
         "oft_* use_llama_pro mixture_of_depths loraplus_* pissa_* shift_attn": NO_SUCH_METHOD,
@@ -53,31 +55,35 @@ _ENTRY: VerdictRules = {
     },
 }
 _COLUMNS: VerdictRules = {
-    Verdict.CANNOT: {"videos audios": NO_SOUND, "kto_tag": "Keep the good rows with data.filter, and use SFT."}
+    Verdict.CANNOT: {
+        "videos audios": "ftpipe trains on text and images, and not on audio or video.",
+        "kto_tag": "Keep the good rows with data.filter, and use SFT.",
+        "tools": "LLaMA-Factory writes tools in a wording of its own. Remove this column to import the rest, and "
+        "use the model's own template for them.",
+    }
 }
-_FAMILY = "model_name_or_path template"
-V1_NAMES = names_in("llama_factory") | {
-    "model.name": "model",
-    "method.rank": "r",
-    "method.modules_to_save": "modules_to_save",
-    **dict.fromkeys(("model.revision", "train.optimizer", "train.early_stopping"), ""),
-}
-_V1_RULES: VerdictRules = {
-    Verdict.NEEDLESS: {
-        "kernel_config": hf_trainer.KERNELS,
-        "init_config cp_mode dp_size mp_* dist_timeout": engines.TUNING,
-        "enable_activation_checkpointing": hf_trainer.RECOMPUTED,
-        "batching_workers": hf_trainer.NO_LOADER,
-        "sample_backend max_new_tokens": "Training does not use it.",
-    },
-    Verdict.CANNOT: {"optim_config": hf_trainer.ONLY_ADAMW, "lr_scheduler_config": hf_trainer.SCHEDULES},
+# The columns that an entry without `columns` has.
+_DEFAULT_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}
+_QWEN_VL = replace(CHATML, image="<|vision_start|><|image_pad|><|vision_end|>")
+# LLaMA-Factory tokenizes the parts of a prompt apart. In these formats that changes no token.
+_TEMPLATES = {
+    "chatml": replace(CHATML, tokens=("<|im_end|>", "<|im_start|>")),
+    "qwen": replace(CHATML, default_system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."),
+    "qwen3": replace(CHATML, thinks=True),
+    "qwen2_vl": replace(_QWEN_VL, default_system="You are a helpful assistant."),
+    "smollm2": replace(CHATML, default_system="You are a helpful AI assistant named SmolLM, trained by Hugging Face."),
+    "llama3": LLAMA_3,
+    **dict.fromkeys(("qwen3_nothink", "smollm"), CHATML),
+    **dict.fromkeys(("qwen3_vl", "qwen3_5", "qwen3_6"), replace(_QWEN_VL, thinks=True)),
+    **dict.fromkeys(("qwen3_vl_nothink", "qwen3_5_nothink"), _QWEN_VL),
+    **dict.fromkeys(("gemma", "gemma3"), GEMMA),
 }
 
 
 def translate(keys: Keys, devices: int | None) -> None:
     hf_trainer.model(keys)
     _method(keys)
-    _objective(keys, keys.get("stage", str) or "sft")
+    objective(keys, keys.get("stage", str) or "sft")
     if keys.settings.get("objective") in ("dpo", "kto"):
         hf_trainer.without_dropout(keys)
     _data(keys)
@@ -97,12 +103,10 @@ def translate(keys: Keys, devices: int | None) -> None:
     degrees = [f"{name}_parallel_size" for name in split]
     keys.needless(" ".join(name for name in degrees if keys.number(name) <= 1), OFF)
     engines.batch(keys, devices or int(keys.number("ray_num_workers")))
-    if keys.tree.get("stage") == "pt" and "packing" not in keys:
-        # Pretraining packs by default.
-        keys.differs("", engines.PACKED)
-    engines.packing(keys, "packing neat_packing")
+    engines.packing(keys, "packing neat_packing" if keys.tree.get("stage") in (None, "sft") else "")
+    keys.needless("packing neat_packing", "This stage does not pack.")
     hf_trainer.outputs(keys)
-    keys.close(_RULES, hf_trainer.TRAINER_RULES)
+    keys.close(RULES, hf_trainer.TRAINER_RULES)
 
 
 def _method(keys: Keys) -> None:
@@ -122,17 +126,17 @@ def _method(keys: Keys) -> None:
     keys.needless(quantization, "The base is not quantized.")
     if kind == "lora":
         hf_trainer.adapter(keys, rank=8, alpha=2 * keys.number(keys.name("method.rank"), 8))
-        _targets(keys, keys.name("method.targets"))
+        targets(keys, keys.name("method.targets"))
     adapter = [f"method.{name}" for name in ("rank", "alpha", "dropout", "targets", "rslora", "modules_to_save")]
     keys.needless(keys.all_names(*adapter, "dora"), "No adapter is trained.")
 
 
-def _targets(keys: Keys, key: str) -> None:
+def targets(keys: Keys, key: str) -> None:
     named = keys.names(key)
-    hf_trainer.targets(keys, key, None if named in ([], ["all"]) else named)
+    hf_trainer.targets(keys, key, None if named in ([], ["all"]) else named, reaches_experts=False)
 
 
-def _objective(keys: Keys, stage: str) -> None:
+def objective(keys: Keys, stage: str) -> None:
     loss = keys.get("pref_loss", str) or "sigmoid"
     if stage in ("sft", "pt"):
         keys.translate("stage", {"objective": "sft"})
@@ -167,15 +171,52 @@ def _data(keys: Keys) -> None:
         keys.copy("data.shuffle_buffer", key="buffer_size")
     keys.needless("streaming buffer_size", "Nothing is streamed.")
     datasets.hold_out(keys)
-    keys.copy("data.max_length", 2048)
+    # Packing keeps one place for padding.
+    packs = keys.on("packing neat_packing")
+    keys.translate("cutoff_len", {"data.max_length": keys.number("cutoff_len", 2048) - packs})
     keys.switch("disable_shuffling", {"train.shuffle": False})
-    if added := keys.names("add_special_tokens") + keys.names("add_tokens"):
-        keys.translate("add_special_tokens add_tokens", {"model.special_tokens": added})
+    wording = _wording(keys)
+    _tokens(keys, wording)
     if is_raw:
-        chat = keys.all_names("model.chat_template", "data.system", "data.train_on", "data.template_args")
-        keys.needless(chat, "Raw text has no turns.")
+        _raw_text(keys, wording)
     else:
-        _conversations(keys)
+        _conversations(keys, wording)
+    datasets.read_rows_as_they_are(keys)
+
+
+def _wording(keys: Keys) -> Wording | None:
+    name = keys.get("template", str)
+    if name and name not in _TEMPLATES:
+        known = f"ftpipe has LLaMA-Factory's wording of {', '.join(sorted(_TEMPLATES))}, and not of {brief(name)}."
+        keys.cannot("template", f"{known} Remove this key to use the model's own template.")
+    return _TEMPLATES.get(name or "")
+
+
+def _tokens(keys: Keys, wording: Wording | None) -> None:
+    ordinary, special = keys.names("add_tokens"), keys.names("add_special_tokens")
+    if ordinary:
+        keys.translate("add_tokens", {"model.added_tokens": ordinary})
+    if special or wording:
+        keys.translate(
+            "add_special_tokens", {"model.special_tokens": special + list(wording.tokens if wording else ())}
+        )
+    is_resized = ordinary or special or keys.on("resize_vocab")
+    if is_resized and keys.settings.get("method") in ("lora", "qlora", "dora") and "additional_target" not in keys:
+        keys.translate("resize_vocab", {"method.modules_to_save": list(hf_trainer.OUTSIDE_BLOCKS)})
+
+
+def _raw_text(keys: Keys, wording: Wording | None) -> None:
+    if keys.tree.get("packing") is not False:
+        keys.cannot("packing", "Pretraining joins all documents and cuts them anywhere. Write packing: false.")
+    # Whether LLaMA-Factory puts BOS first depends on the tokenizer's class. ChatML's models have none.
+    if wording and wording.header == CHATML.header and keys.tree["template"] not in ("smollm", "smollm2"):
+        keys.translate("template", {"model.token_roles": {"eos_token": wording.tokens[0]}, "data.overflow": "truncate"})
+    elif wording or "template" not in keys:
+        keys.cannot(
+            "template", "Its first and last token of a document are known only for Qwen's templates and chatml."
+        )
+    chat = keys.all_names("data.system", "data.train_on", "data.template_args")
+    keys.needless(chat, "Raw text has no turns.")
 
 
 def _datasets(keys: Keys, is_raw: bool) -> None:
@@ -225,13 +266,13 @@ def _source(
         entry.cannot("ms_hub_url om_hub_url", f"{brief(name)} is neither a local file nor on the Hugging Face Hub.")
     datasets.taken(entry, "hf_hub_url file_name")
     source |= datasets.take(entry, {"subset": "subset", "split": "split"})
-    if sampled := int(entry.number("num_samples")):
-        entry.differs("num_samples", datasets.FIRST_ROWS)
-    if limit := min(filter(None, (most, sampled)), default=0):
+    if "num_samples" in entry:
+        entry.cannot("num_samples", datasets.FIRST_ROWS)
+    if most:
         if "[" in source.get("split", ""):
             keys.cannot("max_samples", f"The split of {brief(name)} has a range already. Join the two by hand.")
         else:
-            source["split"] = f"{source.get('split', 'train')}[:{limit}]"
+            source["split"] = f"{source.get('split', 'train')}[:{most}]"
     if columns := _columns(entry, is_raw):
         source["columns"] = columns
     tags = entry.inner("tags")
@@ -245,22 +286,32 @@ def _source(
 
 def _columns(entry: Keys, is_raw: bool) -> dict[str, str]:
     columns = entry.inner("columns")
+    given = (
+        {key: str(value) for key, value in columns.tree.items() if value} if "columns" in entry else _DEFAULT_COLUMNS
+    )
     is_ranked, is_chat = entry.on("ranking"), entry.tree.get("formatting") in ("sharegpt", "openai")
-    roles = {"system": "system", "tools": "tools", "images": "images"}
-    if entry.settings.get("objective") == "kto":
-        roles |= {"kto_tag": "label"}
+    roles = {"system": "system", "images": "images"}
+    roles |= {"kto_tag": "label"} if entry.settings.get("objective") == "kto" else {}
     if is_raw:
-        roles = {"prompt": "text"}
+        roles = {"prompt": "text", "query": "context"}
     elif is_chat:
         roles |= {"messages": "prompt" if is_ranked else "messages"}
     else:
         roles |= {"prompt": "prompt", "query": "context", "history": "history"}
         roles |= {} if is_ranked else {"response": "answer"}
     roles |= {"chosen": "chosen", "rejected": "rejected"} if is_ranked and not is_raw else {}
-    named = datasets.take(columns, roles)
-    known = "prompt query response history messages system tools chosen rejected images"
-    columns.needless(known, "This stage does not read it.")
+    datasets.taken(columns, " ".join(roles))
+    columns.needless(
+        "prompt query response history messages system chosen rejected images", "This stage does not read it."
+    )
     columns.close(_COLUMNS)
+    named = {role: given[key] for key, role in roles.items() if key in given}
+    first, query = "text" if is_raw else "prompt", named.pop("context", None)
+    if query and first in named:
+        both = f"{{{named[first]}}}", f"{{{query}}}"
+        named[first] = optional("\n".join(both), "".join(both))
+    elif query:
+        named[first] = query
     return named
 
 
@@ -275,24 +326,38 @@ def _add_weights(keys: Keys, mixed: list[DatasetSource], strategy: str) -> None:
     if strategy == "interleave_over":
         keys.translate("mix_strategy interleave_probs", {}, "Into the datasets' weights.")
     else:
-        keys.differs("mix_strategy interleave_probs", "An epoch lasts until every row has come once, so some repeat.")
+        reason = "Here an epoch lasts until every row has come once, as under interleave_over. Write that, or concat."
+        keys.cannot("mix_strategy interleave_probs", reason)
 
 
-def _conversations(keys: Keys) -> None:
-    template = keys.get("template", str)
-    if template == "chatml":
-        keys.copy("model.chat_template")
-    elif template == "alpaca":
-        keys.differs("template", datasets.ALPACA, {"model.chat_template": "alpaca"})
-    elif template:
-        keys.differs("template", datasets.OWN_TEMPLATE)
+def _conversations(keys: Keys, wording: Wording | None) -> None:
+    is_thinking, is_supervised = keys.get("enable_thinking", bool) is not False, keys.settings.get("objective") == "sft"
+    if wording:
+        template = wording.jinja(is_thinking=is_thinking, has_images=_has_images(keys))
+        keys.translate("template", {"model.chat_template": template})
+    if system := (keys.tree.get("default_system") is None and wording and wording.default_system):
+        keys.translate("", {"data.system": system})
     keys.copy("data.system")
-    if keys.get("enable_thinking", bool) is False:
-        keys.translate("enable_thinking", {"data.reasoning": "strip"})
-    keys.needless("enable_thinking", "Reasoning is trained by default.")
-    train_on = {"data.train_on": "last" if keys.on("mask_history") else "all"}
-    keys.switch(keys.all_names("data.train_on"), train_on, "Every answer, and nothing else, is trained by default.")
-    keys.differs("", "A long row is cut at its end. There, the prompt is shortened too.", {"data.overflow": "truncate"})
+    if wording and wording.thinks:
+        _thoughts(keys, is_thinking=is_thinking, labels_last_only=keys.on("mask_history") or not is_supervised)
+    elif not wording and not is_thinking:
+        keys.cannot("enable_thinking", "What it does depends on the template. Name one, such as template: qwen3.")
+    keys.needless("enable_thinking", "This template has no thoughts.")
+    keys.translate("", {"data.labelling": "pieces", "data.overflow": "shorten"})
+    if is_supervised and keys.on("mask_history"):
+        reason = "A row over the limit stops the run. LLaMA-Factory would keep its last turns."
+        keys.translate("mask_history", {"data.train_on": "last", "data.overflow": "stop"}, reason)
+    elif is_supervised:
+        keys.switch("train_on_prompt", {"data.train_on": "all"})
+    keys.needless("mask_history train_on_prompt", "Only answers are trained.")
+
+
+def _thoughts(keys: Keys, *, is_thinking: bool, labels_last_only: bool) -> None:
+    if labels_last_only or ("enable_thinking" in keys.tree and "enable_thinking" not in keys):
+        reason = "With pairs, ratings, mask_history or a null enable_thinking, only some turns get a thought."
+        keys.cannot("template", f"{reason} Use the template's _nothink form.")
+    elif not is_thinking:
+        keys.translate("enable_thinking", {"data.reasoning": "strip"}, "The empty thought is part of the prompt.")
 
 
 def _has_images(keys: Keys) -> bool:
@@ -307,120 +372,27 @@ def _images(keys: Keys) -> None:
         names = keys.all_names("data.max_pixels", "method.vision")
         keys.needless(f"{names} image_min_pixels media_dir", "No dataset has a column of images.")
         return
-    datasets.check_vision_family(keys, "template", _FAMILY)
-    pixels = int(keys.number("image_max_pixels", 768 * 768))
-    datasets.limit_pixels(keys, pixels, _FAMILY, f"There, an image is first shrunk to {pixels} pixels.")
-    if "image_min_pixels" in keys:
-        keys.differs("image_min_pixels", "Only the model's processor enlarges a small image.")
-    keys.differs("media_dir", "An image's path starts at its data file's folder. There, at media_dir or dataset_dir.")
+    if not _TEMPLATES.get(keys.get("template", str) or "", CHATML).image:
+        keys.cannot("template", "LLaMA-Factory's sizing of images is known only for Qwen's vision templates.")
+    reason = "LLaMA-Factory shrinks a larger image before the processor does, so a side may get one patch more or less."
+    keys.differs("image_max_pixels", reason, {"data.max_pixels": int(keys.number("image_max_pixels", 768 * 768))})
+    keys.only({"image_min_pixels": (32 * 32,)}, "Only the model's processor enlarges a small image.")
+    folder = keys.get(keys.first("media_dir dataset_dir"), str) or "data"
+    keys.translate("media_dir", {"data.images_dir": keys.path(folder)})
     _trained_vision_parts(keys)
 
 
 def _trained_vision_parts(keys: Keys) -> None:
     frozen = keys.all_names("method.vision")
     tower, projector = (keys.get(key, bool) is False for key in frozen.split())
-    if keys.settings.get("method") != "full":
-        # The projector gets no adapter in LLaMA-Factory, unless lora_target names its layers.
-        if tower:
-            keys.differs(frozen, datasets.PROJECTOR_IN_FULL, {"method.vision": "tower"})
-        elif projector and keys.names("lora_target") not in ([], ["all"]):
-            keys.differs(frozen, "The projector gets no adapter. method.vision=projector trains it in full.")
-        else:
-            keys.translate(frozen, {"method.vision": "frozen"})
-    elif tower and not projector:
-        keys.differs(frozen, "The projector trains whenever the tower does.", {"method.vision": "tower"})
+    is_full = keys.settings.get("method") == "full"
+    if tower and not (is_full and projector):
+        reason = "Here the projector trains in full whenever the tower trains. Freeze the tower, or train both in full."
+        keys.cannot(frozen, reason, {"method.vision": "tower"})
+    elif projector and not is_full and keys.names("lora_target") not in ([], ["all"]):
+        keys.cannot(frozen, "The projector gets no adapter. Freeze it, or write lora_target: all.")
     else:
-        keys.translate(frozen, {"method.vision": "tower" if tower else "projector" if projector else "frozen"})
-
-
-def translate_v1(keys: Keys, devices: int | None) -> None:
-    hf_trainer.model(keys)
-    if keys.tree.get("model_class") == "llm":
-        keys.needless("model_class", hf_trainer.OWN_FILES)
-    _v1_method(keys)
-    _objective(keys, "dpo" if _v1_data(keys) else "sft")
-    datasets.note_possible_images(keys)
-    hf_trainer.optimizer(keys, lr=1e-4)
-    # v1 uses torch's AdamW with its defaults, and no schedule.
-    keys.translate("", {"train.schedule": "constant", "train.weight_decay": 0.01})
-    hf_trainer.length(keys, epochs=3)
-    hf_trainer.intervals(keys)
-    hf_trainer.precision(keys)
-    together = _v1_engine(keys)
-    if "global_batch_size" in keys:
-        keys.copy("train.batch_size", key="global_batch_size")
-        keys.needless("micro_batch_size", hf_trainer.MICRO_BATCHES)
-        engines.default_to_ddp(keys, devices)
-    else:
-        engines.batch(keys, devices, {"micro_batch_size": 1}, together)
-    if (keys.get("batching_strategy", str) or "").startswith("dynamic"):
-        keys.differs("batching_strategy", engines.PACKED)
-    keys.needless("batching_strategy", hf_trainer.NO_PADDING)
-    hf_trainer.outputs(keys)
-    keys.close(_V1_RULES, _RULES, hf_trainer.TRAINER_RULES)
-
-
-def _v1_method(keys: Keys) -> None:
-    peft, quantization = keys.inner("peft_config"), keys.inner("quant_config")
-    bits = quantization.number("quantization_bit")
-    if peft.tree.get("name", "lora") != "lora":
-        peft.cannot("name", hf_trainer.NO_SUCH_METHOD, {"method.name": MISSING})
-    else:
-        hf_trainer.method(peft, "name", has_adapter=bool(peft.tree), bits=bits)
-    if peft.tree.get("name") == "lora":
-        hf_trainer.adapter(peft, rank=8, alpha=16, dropout=0.05)
-        _targets(peft, "target_modules")
-    quantization.needless("name quantization_bit", "The method says how the base is quantized.")
-    quantization.close()
-    peft.close(_RULES)
-
-
-def _v1_data(keys: Keys) -> bool:
-    """Translate a LLaMA-Factory v1 config's datasets, and return whether they hold preference pairs."""
-    # This decides the objective, which a v1 config states nowhere else.
-    name, converters = keys.get("train_dataset", str) or "", []
-    found: list[DatasetSource] = [{"path": keys.path(name)}] if name else []
-    if name.endswith((".yaml", ".yml")):
-        try:
-            listed = Keys(read_config(keys.located(name))[0], keys.ledger, "train_dataset.")
-        except InputError as error:
-            keys.cannot("train_dataset", f"{error} {datasets.ELSEWHERE}", {"data.path": MISSING})
-            return False
-        entries = [listed.inner(each) for each in list(listed.tree)]
-        converters = [entry.tree.get("converter") for entry in entries]
-        found = [_v1_source(entry) for entry in entries]
-        listed.close()
-    datasets.set_path(keys, "train_dataset", found)
-    keys.translate("", {"data.eval_rows": 0, "data.overflow": "truncate"})
-    keys.copy("data.max_length", 2048)
-    if "template" in keys:
-        keys.differs("template", datasets.OWN_TEMPLATE)
-    return "pair" in converters
-
-
-def _v1_source(entry: Keys) -> DatasetSource:
-    source = datasets.plain_source(entry, {"split": "split"})
-    if size := int(entry.number("size")):
-        source["split"] = f"{source.get('split', 'train')}[:{size}]"
-        entry.differs("size", datasets.FIRST_ROWS)
-    datasets.taken(entry, "source")
-    entry.needless("converter", datasets.DETECTED)
-    entry.close()
-    return source
-
-
-def _v1_engine(keys: Keys) -> int:
-    """Translate a LLaMA-Factory v1 config's distributed settings, and return the context-parallel size."""
-    config = keys.inner("dist_config")
-    if config.tree.get("name") == "deepspeed":
-        config.needless("name", "The DeepSpeed file gives the engine.")
-        engines.engine(config, "config_file")
-    elif str(config.tree.get("name")).startswith("fsdp"):
-        config.translate("name", {"engine": "fsdp"})
-    together = engines.model_parallelism(keys, "cp_size") * engines.model_parallelism(config, "cp_size")
-    for each in (keys, config):
-        engines.model_parallelism(each, "ep_size")
-    config.needless("ep_dispatcher", engines.TUNING)
-    engines.fit_to_engine(keys, "quant_config")
-    config.close()
-    return together
+        # With lora_target: all, the projector gets no adapter in LLaMA-Factory either.
+        keys.translate(
+            frozen, {"method.vision": "tower" if tower else "projector" if projector and is_full else "frozen"}
+        )

@@ -1,30 +1,42 @@
 """Translating a YAML config for TRL's scripts or CLI. Axolotl's importer reuses the part for GRPO."""
 
+import re
+
 from ftpipe.config.recipe_safety import as_typed
-from ftpipe.importers import datasets, engines, hf_trainer
-from ftpipe.importers.datasets import DatasetSource
+from ftpipe.data.rows.records import Record
+from ftpipe.importers import engines, hf_trainer, trl_data
 from ftpipe.importers.hf_trainer import KERNELS, NO_REWARD_MODELS, NO_SUCH_LOSS
-from ftpipe.importers.key_report import MISSING, OFF, Keys, Verdict, VerdictRules
+from ftpipe.importers.key_report import MISSING, Keys, Verdict, VerdictRules, read_config
+from ftpipe.pipeline.errors import InputError
 
 # The script decides the objective, so the file shows it only by such keys.
-_OF_GRPO = "num_generations reward_funcs reward_weights reward_model_name_or_path"
+_OF_SAMPLING = "num_generations reward_funcs reward_weights reward_model_name_or_path"
+_OF_GRPO_ALONE = f"scale_rewards importance_sampling_level use_bias_correction_kl {trl_data.OF_OPEN_R1}"
 _OF_GKD = "lmbda seq_kd max_new_tokens"
-_OF_DPO = "beta max_prompt_length precompute_ref_log_probs rpo_alpha simpo_gamma"
+_OF_DPO_ALONE = "precompute_ref_log_probs rpo_alpha f_divergence_type ld_alpha use_weighting"
+OTHER_PREFERENCES = (
+    "TRL's ORPO and CPO trainers tokenize and weigh a pair in ways of their own. ftpipe's are objective=dpo with "
+    "objective.loss=orpo or simpo."
+)
+# peft adapts more than q_proj and v_proj in these families.
+_OTHER_DEFAULT_TARGETS = re.compile(r"phi-[12]|^phi$|nemotron", re.IGNORECASE)
 _RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": hf_trainer.OWN_FILES,
         "dataset_num_proc": hf_trainer.CACHED,
-        "packing_strategy eval_packing": "Rows are always packed, and never attend to each other.",
+        "packing_strategy eval_packing shuffle_dataset": "Rows are always packed, and never attend to each other.",
+        "ref_model_mixup_alpha ref_model_sync_steps discopop_tau f_alpha_divergence_coef": "This loss does not use it.",
         "precompute_ref_*": "The reference's scores are always computed once.",
     },
     Verdict.DIFFERS: {
         "env": "No environment variable is set. Set those that you need in your shell.",
-        "eos_token": datasets.OWN_TOKENS,
-        "max_prompt_length max_completion_length truncation_mode": "Only a whole row's length is limited.",
-        "accelerate_config": "That file is not read. Choose the engine with engine=, and import with --devices N.",
+        "benchmarks callbacks": "Nothing is run after a checkpoint.",
+        "cosine_m*_* repetition_n_grams repetition_max_penalty code_* *_router_url ioi_provider max_completion_len "
+        "parallel_code_exec_per_proc soft_punish_cache": "It is for a reward function. Write it into that function.",
     },
     Verdict.CANNOT: {
         "label_smoothing use_weighting ld_alpha f_divergence_type sync_ref_model use_vllm vllm_*": NO_SUCH_LOSS,
+        "max_prompt_length max_completion_length truncation_mode": "Only a whole row is limited, and keeps its start.",
     },
 }
 _AVERAGINGS = ("dapo", "grpo", "dr_grpo")
@@ -60,7 +72,6 @@ SAMPLER_RULES: VerdictRules = {
             "ftpipe has a sampler of its own."
         ),
         "log_completions* log_unique_prompts log_multimodal num_completions_to_print": "The report shows completions.",
-        "ref_model_mixup_alpha ref_model_sync_steps": "It counts only with sync_ref_model.",
         "use_liger_loss": KERNELS,
     },
 }
@@ -74,14 +85,14 @@ _TWO_LOSSES = (
 def translate(keys: Keys, devices: int | None) -> None:
     hf_trainer.model(keys)
     _method(keys)
-    kind = _objective(keys)
+    row = trl_data.first_row(trl_data.translate_paths(keys))
+    kind = _objective(keys, row)
     if keys.on("disable_dropout") if "disable_dropout" in keys else kind in ("dpo", "kto", "gkd"):
         hf_trainer.without_dropout(keys, "disable_dropout")
     keys.needless("disable_dropout", "method.dropout says how much an adapter has.")
-    _data(keys, kind)
-    datasets.note_possible_images(keys)
+    trl_data.translate_rows(keys, kind, row)
     hf_trainer.optimizer(keys, lr=2e-5 if kind in ("sft", "gkd") else 1e-6)
-    keys.copy("train.router_loss")
+    keys.copy("train.router_loss", "model")
     hf_trainer.length(keys, epochs=3)
     hf_trainer.schedule(keys, "linear")
     hf_trainer.intervals(keys)
@@ -89,14 +100,28 @@ def translate(keys: Keys, devices: int | None) -> None:
     hf_trainer.offloading(keys)
     engines.engine(keys)
     engines.fit_to_engine(keys, "load_in_4bit")
-    devices = devices or int(keys.number("num_processes"))
+    devices = devices or _processes(keys)
     engines.batch(keys, devices)
     if kind == "grpo":
         grpo_batch(keys, keys.number("gradient_accumulation_steps", 1), devices)
-    keys.needless("num_processes", "It is counted in train.batch_size. An engine uses all cards.")
+    keys.needless("num_processes accelerate_config", "The devices count in the batch. engine= says how they work.")
+    if keys.on("packing"):
+        keys.only({"packing_strategy": ("bfd", "ffd")}, "Rows are packed whole, as under bfd.")
     engines.packing(keys, "packing")
     hf_trainer.outputs(keys)
     keys.close(SAMPLER_RULES if kind in ("grpo", "distill") else {}, _RULES, hf_trainer.TRAINER_RULES)
+
+
+def _processes(keys: Keys) -> int:
+    """Return how many devices the config says that it trains on, or 0."""
+    if "num_processes" in keys or "accelerate_config" not in keys:
+        return int(keys.number("num_processes"))
+    try:
+        tree = read_config(keys.located(str(keys.tree["accelerate_config"])))[0]
+    except InputError:
+        keys.cannot("accelerate_config", "That file is not here, so the batch is unknown. Import with --devices N.")
+        return 0
+    return int(Keys(tree, keys.ledger, "accelerate_config.").number("num_processes"))
 
 
 def _method(keys: Keys) -> None:
@@ -116,159 +141,97 @@ def _method(keys: Keys) -> None:
     hf_trainer.adapter(keys, rank=16, alpha=32, dropout=0.05)
     layers = keys.names(named)
     if not layers and stacks not in keys:
-        reason = "peft picks the layers by the model's family. These are its choice for Llama, Qwen and Gemma."
-        keys.differs("", reason, {"method.targets": ["q_proj", "v_proj"]})
+        if hf_trainer.is_of_family(keys, _OTHER_DEFAULT_TARGETS):
+            keys.cannot("", f"peft picks other layers for this family than for most. Name them in {named}.")
+        keys.translate("", {"method.targets": ["q_proj", "v_proj"]}, "It is peft's choice for a model that has them.")
     elif isinstance(keys.tree.get(named), str) and any(sign in keys.tree[named] for sign in "(*|["):
         hf_trainer.targets_by_pattern(keys, named, stacks)
     else:
         hf_trainer.targets(keys, named, None if layers == ["all-linear"] else layers, stacks)
 
 
-def _objective(keys: Keys) -> str:
-    """Return which of TRL's trainers the file is for: sft, dpo, kto, grpo, distill or gkd."""
-    losses = keys.names("loss_type")
+def _objective(keys: Keys, row: Record | str) -> str:
+    """Return which of TRL's trainers the file is for: sft, dpo, kto, grpo, distill or gkd, or "" if it is unknown."""
     if _TEACHER in keys:
         is_gkd = keys.has_any(_OF_GKD)
         _distillation(keys, is_gkd)
         return "gkd" if is_gkd else "distill"
-    if keys.has_any(_OF_GRPO) or set(losses) & set(_AVERAGINGS):
-        reason = "The keys look like GRPO's. RLOO has the same ones, and is not offered."
-        keys.differs("", reason, {"objective": "grpo"})
-        grpo_objective(keys, 512)
-        return "grpo"
-    if losses == ["kto"] or (not losses and keys.has_any(keys.all_names(*hf_trainer.KTO_WEIGHTS))):
+    candidates = _possible_trainers(keys, row)
+    # Users name the file, its folder or the output after the script.
+    names = " ".join(map(str, [*keys.ledger.config.parts[-2:], keys.tree.get("output_dir")])).lower()
+    named = [each for each in candidates if each in re.findall("[a-z]+", names)]
+    kind = (named or candidates)[0] if len(named or candidates) == 1 else ""
+    if kind == "grpo":
+        keys.translate("", {"objective": "grpo"})
+        grpo_objective(keys, longest=512, corrects_kl=True)
+    elif kind == "kto":
         hf_trainer.kto(keys, "loss_type")
         keys.copy("objective.beta", 0.1)
-        if (order := keys.get("train_sampling_strategy", str)) in (None, "sequential", "random"):
-            keys.translate("train_sampling_strategy", {"train.shuffle": order == "random"})
-        return "kto"
-    is_sft = losses in ([], ["nll"], ["chunked_nll"])
-    if not (is_sft or losses in (["sigmoid"], ["simpo"])):
-        keys.cannot("loss_type beta", NO_SUCH_LOSS, {"objective.name": MISSING})
-        return "sft"
-    if is_sft and not keys.has_any(_OF_DPO):
-        if losses:
-            keys.translate("loss_type", {"objective": "sft"})
-        else:
-            advice = "For DPO or KTO, add loss_type: sigmoid or kto."
-            keys.differs("", f"The file does not say which of TRL's trainers it is for. {advice}", {"objective": "sft"})
-        return "sft"
+        keys.translate("", {"train.shuffle": False})
+    elif kind == "dpo":
+        keys.translate("loss_type", {"objective": "dpo", "objective.loss": "sigmoid"})
+        keys.copy("objective.beta", 0.1)
+        keys.copy("objective.sft_weight")
+    elif kind == "sft":
+        keys.translate("loss_type", {"objective": "sft"})
+    else:
+        unsure = (
+            f"The file may be for TRL's {', '.join(candidates)} trainers. Say which with loss_type: sigmoid for DPO, "
+            "kto for KTO, or dapo for GRPO."
+        )
+        reasons = {"orpo": OTHER_PREFERENCES, "cpo": OTHER_PREFERENCES, "reward": NO_REWARD_MODELS}
+        reason = reasons.get(kind, unsure if candidates[1:] and not kind else NO_SUCH_LOSS)
+        keys.cannot(f"loss_type beta cpo_alpha simpo_gamma {_OF_SAMPLING}", reason, {"objective.name": MISSING})
+        return ""
+    return kind
+
+
+def _possible_trainers(keys: Keys, row: Record | str) -> list[str]:
+    losses, columns = keys.names("loss_type"), row if isinstance(row, dict) else {}
+    if keys.has_any(_OF_SAMPLING) or set(losses) & set(_AVERAGINGS):
+        return ["grpo"] if losses or keys.has_any(_OF_GRPO_ALONE) else ["grpo", "rloo"]
+    if losses == ["simpo"] or keys.has_any("cpo_alpha simpo_gamma"):
+        return ["cpo"]
     if losses:
-        keys.translate("loss_type", {"objective": "dpo", "objective.loss": losses[0]})
-    else:
-        reason = "The keys look like DPO's. For ORPO, add objective.loss=orpo; for KTO, import with loss_type: kto."
-        keys.differs("", reason, {"objective": "dpo"})
-    keys.copy("objective.beta", 0.1)
-    hf_trainer.preference_terms(keys, "simpo" if losses == ["simpo"] else "sigmoid")
-    return "dpo"
+        by_loss = {"nll": "sft", "chunked_nll": "sft", "sigmoid": "dpo", "kto": "kto"}
+        return [by_loss[losses[0]]] if losses[0] in by_loss and not losses[1:] else []
+    if keys.has_any(keys.all_names(*hf_trainer.KTO_WEIGHTS)) or {"completion", "label"} <= columns.keys():
+        return ["kto"]
+    if "chosen" in columns and keys.has_any(_OF_DPO_ALONE):
+        return ["dpo"]
+    if "chosen" in columns or keys.has_any(f"beta max_prompt_length {_OF_DPO_ALONE}"):
+        return ["dpo", "orpo", "cpo", "reward" if "chosen" in columns else "kto"]
+    return ["sft"]
 
 
-def _data(keys: Keys, kind: str) -> None:
-    text = {"text": str(keys.tree["dataset_text_field"]) if "dataset_text_field" in keys else "text"}
-    columns = {"columns": text} if text["text"] != "text" else {}
-    # TRL evaluates only if it is told when.
-    evaluates = keys.tree.get("eval_strategy") not in (None, False, "no")
-    if items := keys.items("datasets"):
-        datasets.set_path(keys, "datasets dataset_text_field", [_source(item) | columns for item in items])
-        keys.needless("dataset_name dataset_config dataset_train_split dataset_test_split", "datasets overrides it.")
-    elif name := keys.get("dataset_name", str):
-        keys.translate("dataset_name", {"data.path": keys.path(name)})
-        keys.copy("data.subset")
-        keys.copy("data.split")
-        if evaluates:
-            keys.copy("data.eval_split", "test")
-        keys.needless("dataset_test_split", "No evaluation is asked for.")
-        if columns:
-            keys.translate("dataset_text_field", {"data.columns": text})
-        keys.needless("dataset_text_field", datasets.DETECTED)
-    else:
-        datasets.set_path(keys, "dataset_name", [])
-    keys.switch(keys.first("dataset_streaming streaming"), {"data.streaming": True})
-    keys.needless("dataset_streaming streaming", OFF)
-    datasets.hold_out(keys, "test_split_size")
-    _max_length(keys)
-    if template := keys.get("chat_template_path", str):
-        if template.endswith((".jinja", ".j2")):
-            keys.translate("chat_template_path", {"model.chat_template": keys.path(template)})
-        else:
-            advice = "Save that tokenizer's template in a file, and name it in model.chat_template."
-            keys.cannot("chat_template_path", advice)
-    if kind == "sft" and not columns:
-        _labels(keys)
-
-
-def _max_length(keys: Keys) -> None:
-    settings, limit = keys.settings, keys.first(keys.all_names("data.max_length"))
-    if settings.get("objective") == "grpo" or settings.get("objective.on_policy"):
-        limit = keys.first("max_prompt_length max_length")
-        keys.differs(limit, datasets.PROMPTS, {"data.max_length": keys.number(limit, 2048)})
-        return
-    if limit in keys.tree and limit not in keys:
-        keys.differs("", "max_length is null, for no limit. Here data.max_length is 2048 unless you raise it.")
-    else:
-        keys.copy("data.max_length", 1024, limit)
-    keys.translate("", {"data.overflow": "truncate"})
-
-
-def _labels(keys: Keys) -> None:
-    both = keys.all_names("data.train_on")
-    if keys.on(both):
-        keys.needless(both, "Only answers are trained by default.")
-    elif keys.tree.get("completion_only_loss") is False:
-        keys.translate(both, {"data.train_on": "all"})
-    else:
-        keys.differs(both, "Only answers are trained. TRL also trains the prompts in `messages`: data.train_on=all.")
-
-
-def _source(item: Keys) -> DatasetSource:
-    source = datasets.plain_source(item, {"name": "subset", "split": "split"})
-    item.close({
-        Verdict.DIFFERS: {"columns": "The columns are detected, and those that are not used are listed."},
-        Verdict.CANNOT: {
-            "data_dir data_files": datasets.WHOLE_DATASETS,
-            "fraction": "Take a part of the rows with a range, such as split: train[:10%].",
-        },
-    })  # fmt: skip
-    return source
-
-
-def grpo_objective(keys: Keys, longest: int | None) -> None:
-    """Translate GRPOTrainer's settings. `longest` is the trainer's default for max_completion_length."""
+def grpo_objective(keys: Keys, *, longest: int, corrects_kl: bool) -> None:
+    """Translate GRPOTrainer's settings, given its defaults for max_completion_length and use_bias_correction_kl."""
     keys.copy("objective.samples", 8)
     keys.copy("objective.beta", key="beta")
-    if keys.settings.get("objective.beta") and not keys.on("use_bias_correction_kl"):
-        reason = "The KL term's gradient is as under use_bias_correction_kl, which older versions of TRL leave off."
-        keys.differs("use_bias_correction_kl", reason)
-    keys.needless("use_bias_correction_kl", "A KL term is always corrected.")
+    key = "use_bias_correction_kl"
+    if keys.settings.get("objective.beta") and not (keys.on(key) if key in keys else corrects_kl):
+        keys.cannot(key, f"The KL term's gradient is that of {key}: true. Set that, or a beta of 0.")
+    keys.needless(key, "A KL term is always corrected.")
     averaging = (keys.names("loss_type") or ["dapo"])[0]
     if averaging in _AVERAGINGS:
         keys.translate("loss_type", {"objective.averaging": averaging})
     else:
         keys.cannot("loss_type", f"objective.averaging is one of {', '.join(_AVERAGINGS)}.")
     keys.copy("objective.mask_cut_off")
-    _only(keys, _LOSS, "Advantages are scaled within a group, after the rewards are summed, and all tokens count.")
-    _only(keys, {"num_iterations": (1,)}, _ONE_UPDATE)
+    keys.only(_LOSS, "Advantages are scaled within a group, after the rewards are summed, and all tokens count.")
+    keys.only({"num_iterations": (1,)}, _ONE_UPDATE)
     _sampling(keys, longest)
     _rewards(keys)
 
 
-def _sampling(keys: Keys, longest: int | None) -> None:
+def _sampling(keys: Keys, longest: int) -> None:
     keys.copy("objective.temperature", key="temperature")
-    if "max_completion_length" in keys or (longest and "max_completion_length" not in keys.tree):
-        keys.copy("objective.max_new_tokens", longest)
-    else:
-        keys.differs("", "The config sets no max_completion_length. Here objective.max_new_tokens is 256 by default.")
+    if "max_completion_length" in keys.tree and "max_completion_length" not in keys:
+        keys.cannot("", "max_completion_length is null, and a completion needs a limit here. Give one.")
+    keys.copy("objective.max_new_tokens", longest)
     keys.copy("data.template_args")
     keys.copy("train.shuffle", key="shuffle_dataset")
-    _only(keys, _SAMPLING, _WHOLE_DISTRIBUTION)
-
-
-def _only(keys: Keys, allowed: dict[str, tuple[object, ...]], reason: str) -> None:
-    """Report each config key in `allowed` as unsupported, unless its value is one of those listed for it."""
-    for key, values in allowed.items():
-        if key in keys and keys.tree[key] not in values:
-            keys.cannot(key, reason)
-        keys.needless(key, reason)
+    keys.only(_SAMPLING, _WHOLE_DISTRIBUTION)
 
 
 def _rewards(keys: Keys) -> None:
@@ -318,8 +281,11 @@ def _distillation(keys: Keys, is_gkd: bool) -> None:
     if not (teacher := keys.get(_TEACHER, str)):
         keys.cannot(_TEACHER, "The config names no teacher.", {"objective.name": MISSING})
         return
-    reason = "The loss covers the teacher's objective.top_k likeliest tokens (32), and the rest as one."
-    keys.differs(_TEACHER, reason, {"objective": "distill", "objective.teacher": keys.path(teacher)})
+    reason = (
+        "TRL compares every token's probability. ftpipe compares the teacher's objective.top_k likeliest (32), and the "
+        "rest as one. If that will do, use the recipe as it is printed."
+    )
+    keys.cannot(_TEACHER, reason, {"objective": "distill", "objective.teacher": keys.path(teacher)})
     if "teacher_model_revision" in keys:
         revision = str(keys.tree["teacher_model_revision"])
         keys.translate("teacher_model_revision", {"objective.teacher_revision": revision})
@@ -332,7 +298,6 @@ def _distillation(keys: Keys, is_gkd: bool) -> None:
     if is_gkd:
         _gkd(keys, is_on_policy=own_share == 1)
     else:
-        keys.differs("", "The keys look like DistillationTrainer's. If the file is for GKDTrainer, add lmbda to it.")
         _sampling(keys, 512)
 
 
@@ -344,7 +309,7 @@ def _gkd(keys: Keys, *, is_on_policy: bool) -> None:
         # GKD's temperature leaves the loss alone, and ours would not.
         if (temperature := keys.number("temperature", 0.9)) != 1:
             why = "since objective.temperature would scale the loss too"
-            keys.differs("temperature", f"Samples are drawn at 1, not at {temperature}, {why}.")
+            keys.cannot("temperature", f"Samples are drawn at 1, not at {temperature}, {why}.")
         keys.needless("temperature", "It is 1 by default.")
     else:
         keys.translate("", {"data.train_on": "last"})

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from safetensors.numpy import load_file
 
 from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
@@ -19,7 +18,7 @@ from ftpipe.importers.key_report import Keys, Ledger, Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.training.default_rules import open_settings
-from tests.support import chat_rows, rated_rows, tiny_model, write_rows
+from tests.support import chat_rows, pair_rows, rated_rows, tiny_model, write_rows
 from tests.vision import vision_model, write_pictures
 
 AXOLOTL = {
@@ -71,16 +70,33 @@ V1 = {
     "train_dataset": "data/pairs.yaml",
     "global_batch_size": 32,
 }
-TRL = {"model_name_or_path": "org/model", "dataset_name": "org/chats", "use_peft": True, "learning_rate": 1e-4}
-GRPO = TRL | {"num_generations": 4, "reward_funcs": ["mine.spaces"]}
+TRL = {"model_name_or_path": "org/model", "dataset_name": "chats.jsonl", "use_peft": True, "learning_rate": 1e-4}
+PAIRS = TRL | {"dataset_name": "pairs.jsonl"}
+GRPO = TRL | {
+    "dataset_name": "prompts.jsonl",
+    "loss_type": "dapo",
+    "num_generations": 4,
+    "reward_funcs": ["mine.spaces"],
+}
 DISTILL = TRL | {"teacher_model_name_or_path": "org/teacher"}
-SEEING = AXOLOTL | {"processor_type": "AutoProcessor", "skip_prepare_dataset": True}
+AXOLOTL_ROWS = AXOLOTL | {"sample_packing": False}
+AXOLOTL_GRPO = AXOLOTL_ROWS | {"rl": "grpo", "datasets": [{"path": "prompts.jsonl"}]}
 PHOTOS = LLAMA_FACTORY | {"dataset": "photos", "template": "qwen3_vl"}
+ALPACA = {"prompt": "{instruction}[?\n\n### Input:\n{input}?]", "answer": "output"}
 ZERO = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}
 
 
 @pytest.fixture
-def project(workspace):
+def project(workspace, monkeypatch):
+    # Importing for TRL reads the data's first row, and these tests name datasets that do not exist.
+    for library in ("huggingface_hub.constants", "datasets.config"):
+        monkeypatch.setattr(f"{library}.HF_HUB_OFFLINE", True)
+    turns = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+    write_rows("chats.jsonl", [{"messages": turns}])
+    write_rows("sharegpt.jsonl", [{"conversations": [{"from": "human", "value": "Hi."}]}])
+    write_rows("prompts.jsonl", [{"prompt": row["question"]} for row in chat_rows(4)])
+    write_rows("pairs.jsonl", pair_rows(4))
+    write_rows("rated.jsonl", rated_rows(4))
     (workspace / "data").mkdir()
     Path("data/dataset_info.json").write_text(json.dumps(REGISTRY))
     Path("data/pairs.yaml").write_text("orca: {path: org/pairs, converter: pair}")
@@ -101,13 +117,13 @@ def config_of(result, *typed):
 @pytest.mark.parametrize(
     ("theirs", "expected"),
     [
-        ({"model_name_or_path": "org/model", "dataset_name": "org/chats"}, (2e-5, 3, 8)),
+        ({"model_name_or_path": "org/model", "dataset_name": "chats.jsonl"}, (2e-5, 3, 8)),
         ({"model_name_or_path": "org/model", "stage": "sft"}, (5e-5, 3, 8)),
         ({"base_model": "org/model", "learning_rate": 1e-4}, (1e-4, 1, 1)),
     ],
     ids=["TRL", "LLaMA-Factory", "Axolotl"],
 )
-@pytest.mark.usefixtures("workspace")
+@pytest.mark.usefixtures("project")
 def test_a_silent_config_gets_the_trainers_defaults_and_leaves_nothing_to_ftpipes_rules(theirs, expected):
     train = config_of(imported(theirs), "data.path=rows.jsonl").train
     assert (train.lr, train.epochs, train.batch_size) == expected
@@ -121,18 +137,36 @@ def keys_under(result, verdict):
 @pytest.mark.parametrize(
     ("config", "devices", "expected"),
     [
-        (AXOLOTL, 4, {"train.batch_size": 64, "engine.name": "ddp", "method.name": "qlora", "method.rank": 32,
-                      "train.lr": 2e-4, "train.optimizer": "adamw_8bit", "train.eval_every": 0.25,
-                      "data.path": [{"path": "org/chats", "split": "train[:5%]", "columns": {"messages": "turns"}}]}),
+        (AXOLOTL_ROWS, 4, {"train.batch_size": 64, "engine.name": "ddp", "method.name": "qlora", "method.rank": 32,
+                           "train.lr": 2e-4, "train.optimizer": "adamw_8bit", "train.eval_every": 0.25}),
         # Each trainer's defaults are spelt out, where ours are others.
-        (AXOLOTL, None, {"train.batch_size": 16, "engine.name": "single", "data.max_length": 512,
-                         "data.overflow": "drop", "train.warmup_ratio": 0.03, "train.epochs": 1}),
+        (AXOLOTL, None, {"train.batch_tokens": 16 * 512, "engine.name": "single", "data.max_length": 512,
+                         "data.overflow": "drop", "train.warmup_ratio": 0.03, "train.max_warmup_steps": 100,
+                         "train.epochs": 1, "data.merge_labels": False}),
+        (AXOLOTL | {"max_steps": 10_000}, None, {"train.warmup_steps": 100}),
+        (AXOLOTL | {"test_datasets": [{"path": "org/more", "type": "alpaca"}, {"path": "~/b.json", "type": "alpaca"}],
+                    "datasets": [{"path": "org/more", "type": "alpaca"}]}, 1,
+         {"data.eval_path": [{"path": "org/more", "split": "test", "columns": ALPACA},
+                             {"path": "~/b.json", "columns": ALPACA}]}),
+        (AXOLOTL | {"tokens": ["<q>", " </q>"], "default_system_message": "Be brief."}, 1,
+         {"model.added_tokens": ["<q>", " </q>"], "model.special_tokens": None, "data.system": None}),
+        # These change nothing that is learned.
+        (AXOLOTL | {"deepspeed": "deepspeed_configs/zero3_bf16_cpuoffload_params.json", "max_memory": {0: "20GiB"},
+                    "checkpoint_dir": "saved", "eval_table_max_new_tokens": 128, "adapter": "lora",
+                    "load_in_4bit": False},
+         1, {"engine.name": "zero3", "engine.offload": "parameters"}),
+        (LLAMA_FACTORY | {"deepspeed": "examples/deepspeed/ds_z2_config.json", "top_p": 0.7, "hub_token": "x"}, 1,
+         {"engine.name": "zero2", "engine.offload": "none"}),
+        (TRL | {"max_length": None, "benchmarks": ["aime"], "system_prompt": "Unused."}, 1,
+         {"data.max_length": None, "data.overflow": "stop", "data.system": None, "train.router_loss": "model"}),
+        # A run refuses these columns if the data has others.
+        (TRL | {"dataset_name": "org/unreachable"}, 1, {"data.train_on": "all"}),
         (LLAMA_FACTORY, None, {"method.rank": 8, "method.alpha": 16, "train.lr": 5e-5, "train.epochs": 3,
                                "train.schedule": "linear", "train.warmup_ratio": 0, "data.eval_rows": 0}),
         (TRL, None, {"method.dropout": 0.05, "method.targets": ["q_proj", "v_proj"], "data.max_length": 1024,
                      "train.batch_size": 8, "objective.name": "sft"}),
         (V1, 8, {"method.rank": 4, "objective.name": "dpo", "engine.name": "fsdp", "train.batch_size": 32,
-                 "train.schedule": "constant", "data.path": "org/pairs"}),
+                 "train.schedule": "constant"}),
         (LLAMA_FACTORY | {"deepspeed": "zero.json", "finetuning_type": "full", "optim": "adamw_8bit"}, 2,
          {"engine.name": "zero3", "engine.offload": "optimizer", "train.optimizer": "adamw", "train.batch_size": 8}),
         (AXOLOTL | {"fsdp_config": {"offload_params": True}}, 2,
@@ -141,41 +175,28 @@ def keys_under(result, verdict):
          {"engine.name": "fsdp", "train.optimizer": "adamw_8bit", "device.offload_activations": True}),
         (AXOLOTL | {"deepspeed": "zero.json"}, 2, {"engine.name": "fsdp", "engine.offload": "parameters"}),
         # Devices that split a row count once in the batch, and those that split the experts count each.
-        (AXOLOTL | {"context_parallel_size": 2, "tensor_parallel_size": 2}, 8,
+        (AXOLOTL_ROWS | {"context_parallel_size": 2, "tensor_parallel_size": 2}, 8,
          {"engine.name": "fsdp", "train.batch_size": 32}),
-        (AXOLOTL | {"expert_parallel_size": 4}, 4, {"engine.name": "fsdp", "train.batch_size": 64}),
+        (AXOLOTL_ROWS | {"expert_parallel_size": 4}, 4, {"engine.name": "fsdp", "train.batch_size": 64}),
         (V1 | {"global_batch_size": None, "cp_size": 2}, 8, {"train.batch_size": 4}),
-        (AXOLOTL | {"rl": "kto", "rl_beta": 0.5, "kto_desirable_weight": 0.2, "lora_dropout": 0.1}, 1,
+        (AXOLOTL | {"rl": "kto", "rl_beta": 0.5, "kto_desirable_weight": 0.2, "lora_dropout": 0.1,
+                    "datasets": [{"path": "org/votes", "type": {"field_label": "up"}}]}, 1,
          {"objective.name": "kto", "objective.beta": 0.5, "objective.desirable_weight": 0.2,
           "objective.undesirable_weight": 1, "method.dropout": 0}),
-        (TRL | {"loss_type": "kto"}, 1,
+        (TRL | {"dataset_name": "rated.jsonl"}, 1,
          {"objective.name": "kto", "objective.desirable_weight": 1, "train.lr": 1e-4, "train.shuffle": False}),
-        (DISTILL | {"learning_rate": None, "temperature": 2}, 1,
-         {"objective.teacher": "org/teacher", "objective.on_policy": True, "objective.max_new_tokens": 512,
-          "objective.temperature": 2, "train.lr": 1e-6, "method.dropout": 0.05}),
-        # GKD's temperature is for sampling only.
-        (DISTILL | {"learning_rate": None, "lmbda": 0, "beta": 0, "temperature": 2}, 1,
-         {"objective.on_policy": False, "objective.temperature": 1, "data.train_on": "last", "train.lr": 2e-5}),
-        (SEEING, 1, {"method.vision": "frozen", "data.max_pixels": None}),
-        (SEEING | {"adapter": None, "load_in_4bit": False}, 1, {"method.vision": "tower"}),
-        (SEEING | {"adapter": None, "load_in_4bit": False, "freeze_mm_modules": True}, 1, {"method.vision": "frozen"}),
-        (SEEING | {"base_model": "org/Qwen3-VL", "image_size": [64, 32], "lora_target_linear": True}, 1,
-         {"method.vision": "tower", "data.max_pixels": 2048}),
         (PHOTOS | {"finetuning_type": "full", "freeze_multi_modal_projector": False, "deepspeed": "zero.json"}, 2,
          {"method.vision": "projector", "data.max_pixels": 768 * 768, "engine.name": "fsdp"}),
         (PHOTOS | {"freeze_multi_modal_projector": False}, 1, {"method.vision": "frozen"}),
-        # Gemma 3 scales every image up to its one size, and would refuse the limit.
-        (PHOTOS | {"template": "gemma3", "image_max_pixels": 4096}, 1, {"data.max_pixels": None}),
         (PHOTOS | {"dataset": "chats", "freeze_vision_tower": False}, 1,
          {"method.vision": "frozen", "data.max_pixels": None}),
-        (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, 1, {"objective.loss": "orpo", "objective.beta": 0.2}),
         (AXOLOTL | {"max_steps": 200, "num_epochs": 4, "evals_per_epoch": None, "eval_steps": 0.1}, 1,
          {"train.max_steps": 200, "train.epochs": None, "train.eval_every": 20}),
         (AXOLOTL | {"val_set_size": 0, "early_stopping_patience": 3}, 1, {"train.early_stopping": None}),
         (AXOLOTL | {"lr_scheduler": "constant", "warmup_steps": 10}, 1, {"train.warmup_steps": None}),
         (AXOLOTL | {"lora_target_modules": r"model.layers.[\d]+.(mlp|self_attn).(up|q)_proj"}, 1,
          {"method.targets": ["up_proj", "q_proj"]}),
-        (TRL | {"beta": 0.3, "eval_strategy": "steps", "eval_steps": 5}, 1,
+        (PAIRS | {"beta": 0.3, "output_dir": "my-dpo", "eval_strategy": "steps", "eval_steps": 5}, 1,
          {"objective.name": "dpo", "objective.beta": 0.3, "data.eval_split": "test", "train.eval_every": 5}),
         (TRL | {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr_rate": 0.1}}, 1,
          {"train.min_lr": 1e-5}),
@@ -193,13 +214,18 @@ def test_a_config_becomes_a_recipe_that_means_the_same(project, config, devices,
     ("config", "expected"),
     [
         (GRPO | {"gradient_accumulation_steps": 3},
-         {"train.batch_size": 12, "objective.max_new_tokens": 512, "objective.beta": 0, "engine.name": "ddp"}),
+         {"train.batch_size": 12, "objective.max_new_tokens": 512, "objective.beta": 0, "engine.name": "ddp",
+          "model.chat_template": "plain"}),
         (GRPO | {"beta": 0.04, "deepspeed": "zero.json", "loss_type": "dr_grpo", "mask_truncated_completions": True,
                  "reward_weights": [2], "top_p": 1.0, "use_vllm": True, "epsilon": 0.2},
          {"engine.name": "fsdp", "objective.averaging": "dr_grpo", "objective.mask_cut_off": True,
           "objective.reward_weights": [2], "objective.beta": 0.04}),
-        (AXOLOTL | {"rl": "grpo", "rl_beta": 0.1, "vllm": {"port": 1},
-                    "trl": {"reward_funcs": ["mine.spaces"], "max_completion_length": 64, "temperature": 0.7}},
+        (GRPO | {"loss_type": None, "dataset_name": "org/sums", "dataset_prompt_column": "problem",
+                 "system_prompt": "Think."},
+         {"data.columns": {"prompt": "problem"}, "data.system": "Think.", "model.chat_template": None}),
+        (AXOLOTL_GRPO | {"rl_beta": 0.1, "vllm": {"port": 1},
+                         "trl": {"reward_funcs": ["mine.spaces"], "max_completion_length": 64, "temperature": 0.7,
+                                 "use_bias_correction_kl": True}},
          {"train.batch_size": 4, "objective.samples": 8, "objective.max_new_tokens": 64, "objective.beta": 0.1,
           "objective.temperature": 0.7}),
     ],
@@ -234,6 +260,42 @@ def test_datasets_are_looked_up_from_a_folder_above_the_config(project, monkeypa
     assert chats == {"path": "org/chats", "split": "train[:1000]", "columns": {"messages": "turns"}, "weight": 0.25}
 
 
+def test_axolotls_own_template_is_read_from_its_checkout(project):
+    file = Path("src/axolotl/utils/chat_templates/templates/qwen3.jinja")
+    file.parent.mkdir(parents=True)
+    file.touch()
+
+    assert config_of(imported(AXOLOTL | {"chat_template": "qwen3"})).model.chat_template == str(project / file)
+
+
+@pytest.mark.slow
+def test_the_first_row_of_a_hub_dataset_decides_trls_format(project, pipeline, hub):
+    hub.push("dataset", "org/sums", {"train.jsonl": json.dumps({"prompt": "1 + 1 =", "completion": " 2"}).encode()})
+    Path("theirs.yaml").write_text(yaml.safe_dump(TRL | {"dataset_name": "org/sums"}))
+
+    done = pipeline.command("import", "theirs.yaml", env=hub.environment, fresh=True)
+
+    assert done.returncode == 0, done.stderr
+    assert yaml.safe_load(done.stdout)["model"]["chat_template"] == "plain"
+
+
+def test_a_run_keeps_a_template_that_its_recipe_spells_out(project, model_folder, capsys):
+    rows = [{"subject": f"What is {n} + 1?", "reply": "odd" if n % 2 else "even"} for n in range(24)]
+    Path("data/tickets.json").write_text(json.dumps(rows))
+    config = LLAMA_FACTORY | {"model_name_or_path": str(model_folder), "dataset": "tickets", "val_size": 4}
+    trained(config | {"add_tokens": "odd"}, capsys)
+    template = yaml.safe_load(Path("ours.yaml").read_text())["model"]["chat_template"]
+
+    assert main(["eval", "run"]) == 0
+    capsys.readouterr()
+    assert main(["share", "run"]) == 0
+
+    assert yaml.safe_load(capsys.readouterr().out)["model"]["chat_template"] == template
+    assert template in Path("run/adapter/chat_template.jinja").read_text()
+    added = json.loads(Path("run/adapter/tokenizer.json").read_text())["added_tokens"]
+    assert [each["special"] for each in added if each["content"] == "odd"] == [False]
+
+
 @pytest.mark.parametrize("trainer", ["axolotl", "llama_factory", "trl_dpo"])
 def test_an_imported_recipe_trains(project, model_folder, capsys, trainer):
     rows = [{"subject": f"What is {n} + 1?", "reply": str(n + 1)} for n in range(12)]
@@ -256,10 +318,10 @@ def test_an_imported_recipe_trains(project, model_folder, capsys, trainer):
     assert Path("run/adapter/adapter_model.safetensors").is_file()
 
 
-def trained(config, capsys, *typed):
+def trained(config, capsys, *typed, status=0):
     """Import and run a config, and return its last step's metrics."""
     Path("theirs.yaml").write_text(yaml.safe_dump(config | {"max_steps": 2, "bf16": False}))
-    assert main(["import", "theirs.yaml"]) == 0
+    assert main(["import", "theirs.yaml"]) == status
     Path("ours.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
     assert main(["+recipe=ours.yaml", "output=run", *typed]) == 0
     steps = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
@@ -267,9 +329,8 @@ def trained(config, capsys, *typed):
 
 
 def test_an_imported_grpo_recipe_trains_on_the_users_reward(project, model_folder, capsys):
-    write_rows(Path("prompts.jsonl"), [{"prompt": row["question"]} for row in chat_rows(4)])
     Path("mine.py").write_text("def spaces(completions, **_):\n    return [each.count(' ') for each in completions]\n")
-    config = GRPO | {"model_name_or_path": str(model_folder), "dataset_name": "prompts.jsonl"}
+    config = GRPO | {"model_name_or_path": str(model_folder)}
 
     last = trained(config | {"max_completion_length": 3}, capsys, 'objective.rewards=["mine.py:spaces"]')
 
@@ -289,25 +350,29 @@ def test_an_imported_kto_recipe_trains(project, model_folder, capsys):
 
 
 @pytest.mark.parametrize("own", [{"max_completion_length": 3}, {"lmbda": 0, "beta": 0}], ids=["on-policy", "gkd"])
-def test_an_imported_distillation_trains(project, model_folder, capsys, own):
-    write_rows(Path("rows.jsonl"), chat_rows(8))
+def test_a_distillation_is_refused_for_its_loss_and_the_printed_recipe_trains(project, model_folder, capsys, own):
+    turns = [
+        [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": "A stone."}]
+        for row in chat_rows(8)
+    ]
+    write_rows(Path("rows.jsonl"), [{"messages": each} if "lmbda" in own else {"prompt": each[:1]} for each in turns])
     tiny_model(Path("teacher"), num_hidden_layers=1, initializer_range=0.3)
     models = {"model_name_or_path": str(model_folder), "teacher_model_name_or_path": "teacher"}
 
-    last = trained(TRL | models | own | {"dataset_name": "rows.jsonl"}, capsys)
+    last = trained(TRL | models | own | {"dataset_name": "rows.jsonl"}, capsys, status=2)
 
     assert 0 < last["top_k_mass"] <= 1
 
 
 def test_an_imported_recipe_trains_on_images(project, capsys):
-    write_pictures(Path("data"), 4)
+    write_pictures(Path("media"), 4)
     turns = [{"from": "human", "value": "<image>What is it?"}, {"from": "gpt", "value": "A garden."}]
     Path("data/photos.json").write_text(json.dumps([{"m": turns, "i": [f"pictures/{n}.png"]} for n in range(4)]))
     model = vision_model(project / "seeing", "qwen3_vl")
 
-    trained(PHOTOS | {"model_name_or_path": str(model), "image_max_pixels": 512, "freeze_vision_tower": False}, capsys)
+    trained(PHOTOS | {"model_name_or_path": str(model), "image_max_pixels": 512, "media_dir": "media"}, capsys)
 
-    assert any("visual.blocks" in name for name in load_file("run/adapter/adapter_model.safetensors"))
+    assert json.loads(Path("run/run.json").read_text())["data"]["images"] == 4
     assert json.loads(Path("run/adapter/preprocessor_config.json").read_text())["max_pixels"] == 512
 
 
@@ -338,11 +403,41 @@ def test_all_that_cannot_be_done_is_told_at_once(project, capsys):
         (LLAMA_FACTORY | {"pipeline_model_parallel_size": 2}, "pipeline_model_parallel_size"),
         (PHOTOS | {"template": "mllama"}, "template"),
         (PHOTOS | {"freeze_language_model": True}, "freeze_language_model"),
-        (SEEING | {"processor_type": "VoxtralProcessor"}, "processor_type"),
+        (PHOTOS | {"template": "gemma3"}, "template"),
+        (PHOTOS | {"freeze_vision_tower": False}, "freeze_vision_tower"),
+        (LLAMA_FACTORY | {"template": "alpaca"}, "template"),
+        (LLAMA_FACTORY | {"template": "qwen3", "mask_history": True}, "template"),
+        (LLAMA_FACTORY | {"mix_strategy": "interleave_under"}, "mix_strategy"),
+        (LLAMA_FACTORY | {"stage": "pt", "packing": True}, "packing"),
+        (AXOLOTL | {"processor_type": "AutoProcessor"}, "processor_type"),
+        (AXOLOTL | {"chat_template": "qwen3"}, "chat_template"),
+        (AXOLOTL | {"rl": "orpo"}, "rl"),
+        (AXOLOTL | {"train_on_eos": "last"}, "train_on_eos"),
+        (AXOLOTL | {"dataset_exact_deduplication": True}, "dataset_exact_deduplication"),
+        (AXOLOTL | {"tokenizer_use_mistral_common": True}, "tokenizer_use_mistral_common"),
+        (AXOLOTL | {"deepspeed": {"scheduler": {"type": "WarmupLR"}}}, "deepspeed.scheduler"),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "type": "alpaca"}, *AXOLOTL["datasets"]]}, "datasets"),
+        (
+            AXOLOTL | {"datasets": [{"path": "a/b", "type": {"format": "Count. {instruction}"}}]},
+            "datasets[0].type.format",
+        ),
+        (AXOLOTL | {"datasets": [{"path": "a/b", "type": {"format": "{{x}} {input}"}}]}, "datasets[0].type.format"),
+        (AXOLOTL_GRPO | {"trl": {"beta": 0.1, "use_bias_correction_kl": False}}, "trl.use_bias_correction_kl"),
+        # The file does not say whether it is for DPO or ORPO, nor whether for GRPO or RLOO.
+        (PAIRS | {"beta": 0.1}, "beta"),
+        (GRPO | {"loss_type": None}, "num_generations"),
+        (PAIRS | {"loss_type": "sigmoid", "dataset_name": "org/unreachable"}, "dataset_name"),
+        (TRL | {"dataset_name": "sharegpt.jsonl"}, "dataset_name"),
+        (TRL | {"model_name_or_path": "org/Big-30B-A3B", "lora_target_modules": "all-linear"}, "lora_target_modules"),
+        (TRL | {"model_name_or_path": "org/GLM-5", "assistant_only_loss": True}, "assistant_only_loss"),
+        (TRL | {"packing": True, "packing_strategy": "wrapped"}, "packing_strategy"),
+        (TRL | {"truncation_mode": "keep_end"}, "truncation_mode"),
+        (TRL | {"accelerate_config": "zero3"}, "accelerate_config"),
+        (DISTILL, "teacher_model_name_or_path"),
         (AXOLOTL | {"kd_trainer": True}, "kd_trainer"),
         (AXOLOTL | {"expert_parallel_size": 2, "expert_parallel_token_capacity": 8}, "expert_parallel_token_capacity"),
-        (AXOLOTL | {"rl": "grpo", "trl": {"reward_funcs": ["org/reward-model"]}}, "trl.reward_funcs"),
-        (AXOLOTL | {"rl": "grpo", "trl": {"scale_rewards": False}}, "trl.scale_rewards"),
+        (AXOLOTL_GRPO | {"trl": {"reward_funcs": ["org/reward-model"]}}, "trl.reward_funcs"),
+        (AXOLOTL_GRPO | {"trl": {"scale_rewards": False}}, "trl.scale_rewards"),
         (LLAMA_FACTORY | {"dataset": "ticket"}, "dataset"),
         (LLAMA_FACTORY | {"dataset_dir": "elsewhere"}, "dataset_dir"),
         (LLAMA_FACTORY | {"deepspeed": "missing.json"}, "deepspeed"),
@@ -375,7 +470,7 @@ def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
     values += [{"name": 1, "path": [2], "type": 3}, [[1]], float("nan"), "lora", "epoch", "x" * 5000]
     generator = random.Random(0)
     for _ in range(120):
-        base = generator.choice([AXOLOTL, LLAMA_FACTORY, V1, TRL, GRPO, DISTILL, SEEING, PHOTOS])
+        base = generator.choice([AXOLOTL, LLAMA_FACTORY, V1, TRL, GRPO, DISTILL, PAIRS, PHOTOS])
         changed = generator.sample(names, 60) + generator.sample(list(base)[1:], 2)
         config = {
             key: generator.choice(values) for key in changed if key not in ("base_model", "model_name_or_path", "model")
@@ -401,7 +496,8 @@ def test_no_key_is_lost_and_no_value_gives_a_traceback(project):
 def test_nothing_in_the_file_is_run_or_interpolated(project, monkeypatch):
     monkeypatch.setenv("SECRET", "hunter2")
     text = "${oc.env:SECRET}"
-    result = imported(AXOLOTL | {"default_system_message": text, "trust_remote_code": True, "x\u2028cache: /tmp": None})
+    dataset = {"path": "org/rows", "type": {"system_prompt": text}}
+    result = imported(AXOLOTL | {"datasets": [dataset], "trust_remote_code": True, "x\u2028cache: /tmp": None})
 
     ours = config_of(result)
     assert (ours.data.system, ours.model.trust_remote_code, ours.output) == (text, False, None)
@@ -465,7 +561,12 @@ def test_a_file_that_is_no_config_is_refused(workspace, capsys, content, message
             "field_messages reward_funcs num_generations max_completion_length mask_truncated_completions use_vllm",
         ),
         ("llama_factory", "LLaMA-Factory", [LLAMA_FACTORY], "cp_size ep_size"),
-        ("trl", "TRL", [TRL, TRL | {"loss_type": "simpo"}, GRPO, DISTILL], "r target_modules"),
+        (
+            "trl",
+            "TRL",
+            [TRL, TRL | {"loss_type": "simpo"}, PAIRS | {"loss_type": "sigmoid"}, GRPO, DISTILL],
+            "r target_modules",
+        ),
     ],
 )
 def test_the_importers_know_each_name_in_the_table_of_other_trainers(project, column, trainer, bases, nested_only):

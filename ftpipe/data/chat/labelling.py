@@ -44,8 +44,18 @@ class Labeller:
     wanted: list[int]
 
     def labelled(self) -> Labelled:
-        ways = {"turns": self._turns, "pieces": self._pieces, "content": self._content, "appended": self._appended}
-        return ways[self.settings.labelling]()
+        ways = {"marked": self._marked, "pieces": self._pieces, "content": self._content, "appended": self._appended}
+        return ways.get(self.settings.labelling, self._turns)()
+
+    def _marked(self) -> Labelled:
+        """Label what the template's generation tags enclose. A template without any is labelled by `_turns`."""
+        if not self.chat.renderer.marks_answers or self.settings.train_on != "answers":
+            return self._turns()
+        if self._images_before(None):
+            raise RowError("data.labelling=marked cannot label a row with images; use data.labelling=turns")
+        ids, mask = self.chat.renderer.marked(self._dicts, self.conversation.tools)
+        edges = [at for at, (before, own) in enumerate(pairwise([0, *mask, 0])) if before != own]
+        return Labelled(self._render(self._dicts), ids, (), list(map(slice, edges[::2], edges[1::2])))
 
     def _turns(self) -> Labelled:
         """Tokenize the text as a whole. An answer's labels run from the end of its prompt to the next message."""

@@ -33,6 +33,7 @@ CALLED = Message.of("assistant", PROBE_CALL)
 CALLED_TWICE = Message.of("assistant", PROBE_CALL, PROBE_CALL)
 RETURNED = Message.of("tool", _RESULT, name=TOOL)
 
+_GENERATION_TAG = re.compile(r"\{%-?\s*(end)?generation\s*-?%\}")
 # Mistral's templates accept no other kind of id, and the others accept any.
 _STRICT_ID = re.compile(r"[A-Za-z0-9]{9}")
 TOOLS_AS_TEXT = (
@@ -82,7 +83,7 @@ class Renderer:
         from jinja2 import Environment, TemplateError, nodes
 
         # Only transformers knows the generation tag.
-        text = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", self._plain + self._with_tools)
+        text = _GENERATION_TAG.sub("", self._plain + self._with_tools)
         try:
             tree = Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
         except TemplateError as error:
@@ -94,18 +95,27 @@ class Renderer:
     def render(
         self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False, more: Variables | None = None
     ) -> str:
+        return str(self._applied(messages, tools, add_generation_prompt=prompt, tokenize=False, **more or {}))
+
+    @cached_property
+    def marks_answers(self) -> bool:
+        return bool(_GENERATION_TAG.search(self._plain))
+
+    def marked(self, messages: list[MessageDict], tools: Tools) -> tuple[list[int], list[int]]:
+        """Return the token ids, and for each whether it stands between the template's generation tags."""
+        found = self._applied(messages, tools, return_dict=True, return_assistant_tokens_mask=True)
+        return found["input_ids"], found["assistant_masks"]
+
+    def _applied(self, messages: list[MessageDict], tools: Tools, **options: Any) -> Any:
         try:
-            text: str = self._tokenizer.apply_chat_template(
+            return self._tokenizer.apply_chat_template(
                 messages,
                 tools=self.no_tools if tools is None else tools,
                 chat_template=self._with_tools if tools else self._plain,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self.variables | (more or {}),
+                **self.variables | options,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise RowError(f"the chat template fails on this conversation ({first_line(error)})") from None
-        return text
 
     def try_render(self, messages: list[MessageDict], tools: Tools = None, *, prompt: bool = False) -> str:
         """Render the messages, or return "" if the template fails on them."""
