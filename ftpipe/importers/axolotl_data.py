@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ftpipe.data.rows.message_formats import REASONING_KEYS
 from ftpipe.data.sources.file_formats import format_of
-from ftpipe.data.tokenizer import INPUT_HEADING
+from ftpipe.data.tokenizer import INPUT_HEADING, PLAIN
 from ftpipe.importers import datasets, trl_data, wordings
 from ftpipe.importers.datasets import DETECTED, DatasetSource, filled_in, optional
 from ftpipe.importers.key_report import MISSING, Keys, Verdict, VerdictRules, brief
@@ -38,6 +38,8 @@ _ALPACA_STYLES = {
     ),
 }
 _WORDINGS = {"chatml": wordings.CHATML, "llama3": replace(wordings.LLAMA_3, trims=True)}
+# The bundled template opens with BOS, which `appended` adds by itself.
+_PLAIN_WITHOUT_BOS = PLAIN + "{# without BOS #}"
 _TEMPLATES = "utils/chat_templates/templates"
 _TEMPLATE_KEYS = "chat_template chat_template_jinja"
 
@@ -162,7 +164,7 @@ def _instructions(kind: Keys) -> tuple[dict[str, str], _Reading]:
 def _for_preferences(keys: Keys, item: Keys, source: DatasetSource) -> tuple[dict[str, str], _Reading]:
     objective, kind = item.settings["objective"], item.tree.get("type")
     if isinstance(kind, dict) and objective != "grpo":
-        return _formatted_preferences(item.inner("type")), _Reading("turns", "plain")
+        return _formatted_preferences(item.inner("type")), _Reading("appended", _PLAIN_WITHOUT_BOS)
     if objective == "dpo" and kind in ("chat_template.default", "chat_template.argilla_chat"):
         columns = {side: _column(item, f"field_{side}", side) for side in ("chosen", "rejected")}
         if kind == "chat_template.default":
@@ -235,7 +237,8 @@ def _format(keys: Keys, reading: _Reading) -> None:
     is_chat, unused = reading.labelling == "content", "No dataset uses it."
     chosen = {"model.chat_template": reading.template, "data.labelling": reading.labelling}
     if settings := {key: value for key, value in chosen.items() if value}:
-        keys.translate(_TEMPLATE_KEYS if reading.labelling in ("content", "appended") else "", settings)
+        is_own = reading.labelling == "pieces" or reading.template in ("plain", _PLAIN_WITHOUT_BOS)
+        keys.translate("" if is_own else _TEMPLATE_KEYS, settings)
     if reading.system:
         keys.translate("", {"data.system": reading.system})
     if is_chat or keys.settings.get("objective") == "grpo":

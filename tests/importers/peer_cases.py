@@ -71,7 +71,8 @@ AXOLOTL = {
         "rl": "dpo", "base_model": "base", "chat_template": "llama3"},
     "kto_format": _files("rated", {"field_prompt": "prompt", "prompt_format": "Q: {prompt}\nA:"}) | {
         "rl": "kto", "remove_unused_columns": False},
-    "dpo_format": _files("plain_pairs", {"field_prompt": "prompt", "prompt_format": "Q: {prompt}\nA:"}) | {"rl": "dpo"},
+    "dpo_format": _files("plain_pairs", {"field_prompt": "prompt", "prompt_format": "Q: {prompt}\nA: "}) | {
+        "rl": "dpo", "base_model": "base"},
     "experts": _files("alpaca", "alpaca") | {"base_model": "experts"},
     "experts_named": _files("alpaca", "alpaca") | {
         "base_model": "experts", "lora_target_linear": False, "lora_target_modules": ["q_proj"],

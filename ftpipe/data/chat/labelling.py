@@ -115,15 +115,16 @@ class Labeller:
         index, vocabulary = self.wanted[-1], self.vocabulary
         prompt = self._render(self._dicts[:index], prompt=True)
         alone = self._render([*self.chat.dialect.as_dicts([ASKED]), self._dicts[index]])
-        start = alone.rfind(self.conversation.messages[index].text.strip())
+        answer = self.conversation.messages[index].text
+        start = alone.rfind(answer if answer in alone else answer.strip())
         text, images = prompt + alone[max(start, 0) :].rstrip(), self._images_before(index)
-        ids, spans = self._encode(text, images)
-        first = _shared(self._encode(prompt, images)[0], ids)
+        asked, spans = self._encode(prompt, images)
+        # The prompt keeps its own tokens, also where the answer would merge with its last one.
+        answered = self._encode(text, images)[0][len(asked) :]
+        closing = [] if vocabulary.eos is None or vocabulary.eos in answered[-1:] else [vocabulary.eos]
         # Axolotl adds BOS even where the template has written one.
-        before = vocabulary.leading
-        after = [] if vocabulary.eos in (None, ids[-1]) else [vocabulary.eos]
-        ids, moved = [*before, *ids, *after], tuple(span.moved(len(before)) for span in spans)
-        return Labelled(text, ids, moved, [slice(len(before) + first, len(ids))])
+        ids, shift = [*vocabulary.leading, *asked, *answered, *closing], len(vocabulary.leading)
+        return Labelled(text, ids, tuple(span.moved(shift) for span in spans), [slice(shift + len(asked), len(ids))])
 
     def _exchanges(self, answers: list[int]) -> list[tuple[str, str]]:
         """Return the text from each answer to the next: through the generation prompt, and through that answer."""
