@@ -1,4 +1,4 @@
-"""Turn an Axolotl, LLaMA-Factory or TRL config into a recipe, which is printed. Nothing in the file is run."""
+"""Turn an Axolotl, LLaMA-Factory or TRL config into a recipe that trains the same, or else end with status 2."""
 
 import sys
 

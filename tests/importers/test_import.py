@@ -18,6 +18,7 @@ from ftpipe.importers.key_report import Keys, Ledger, Verdict
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.training.default_rules import open_settings
+from ftpipe.training.schedule import learning_rate
 from tests.support import chat_rows, pair_rows, rated_rows, tiny_model, write_rows
 from tests.vision import vision_model, write_pictures
 
@@ -260,6 +261,16 @@ def test_datasets_are_looked_up_from_a_folder_above_the_config(project, monkeypa
     assert chats == {"path": "org/chats", "split": "train[:1000]", "columns": {"messages": "turns"}, "weight": 0.25}
 
 
+@pytest.mark.shows("train.max_warmup_steps")
+@pytest.mark.parametrize(("steps", "warmup"), [(20, 0), (50, 2), (1000, 30), (10_000, 100)])
+def test_axolotls_default_warm_up_is_three_percent_and_at_most_100_steps(project, steps, warmup):
+    train = config_of(imported(AXOLOTL_ROWS)).train
+
+    rates = [learning_rate(train, step, steps) for step in range(1, steps + 1)]
+
+    assert rates.index(train.lr) == warmup
+
+
 def test_axolotls_own_template_is_read_from_its_checkout(project):
     file = Path("src/axolotl/utils/chat_templates/templates/qwen3.jinja")
     file.parent.mkdir(parents=True)
@@ -326,6 +337,17 @@ def trained(config, capsys, *typed, status=0):
     assert main(["+recipe=ours.yaml", "output=run", *typed]) == 0
     steps = map(json.loads, Path("run/metrics.jsonl").read_text().splitlines())
     return [each for each in steps if "loss" in each][-1]
+
+
+def test_predict_needs_no_column_that_the_config_made_optional(project, model_folder, capsys):
+    write_rows("rows.jsonl", chat_rows(8))
+    write_rows("new.jsonl", [{"question": "What is item 9?"}])
+    dataset = {"path": "rows.jsonl", "type": {"field_instruction": "question", "field_output": "answer"}}
+    trained({"base_model": str(model_folder), "learning_rate": 1e-4, "datasets": [dataset]}, capsys)
+
+    assert main(["predict", "run", "data.path=new.jsonl", "--out", "answers.jsonl"]) == 0
+
+    assert "prediction" in json.loads(Path("answers.jsonl").read_text())
 
 
 def test_an_imported_grpo_recipe_trains_on_the_users_reward(project, model_folder, capsys):

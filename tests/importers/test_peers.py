@@ -49,11 +49,13 @@ def our_sequences(capsys):
     return [(row["input_ids"], row["labels"]) for row in map(json.loads, lines.splitlines())]
 
 
+@pytest.mark.shows("data.labelling", "data.turn_end_tokens", "model.added_tokens", "model.token_roles")
 @pytest.mark.parametrize(("peer", "name"), RECORDED_CASES)
 def test_the_ids_and_labels_are_the_recorded_ones(theirs, capsys):
     assert Counter(observe_peer.comparable(*each) for each in our_sequences(capsys)) == theirs["sequences"]
 
 
+@pytest.mark.shows("train.warmup_rule", "method.token_rows")
 @pytest.mark.slow_variants
 @pytest.mark.parametrize(("peer", "name"), ALL_CASES[::-1])
 def test_a_run_has_the_peers_tokens_steps_rates_and_parameters(theirs, name, capsys):
