@@ -78,8 +78,8 @@ _MEANT = ("filtered", "held_out_twin", "test_row")
 _ONLY_IF_ANY = ("lost_documents", "special_tokens", "lost_tools")
 # What would train another model than the rows describe. Training is refused, unless data.check_fields=false.
 _DAMAGE = {
-    "lost_reasoning": "The chat template leaves out the reasoning of {rows}. To train it, switch thinking on with "
-    "data.template_args.enable_thinking=true or, if the template has no such variable, add data.reasoning=inline. To "
+    "lost_reasoning": "The chat template leaves out the reasoning of {rows}. To train it, add data.reasoning=inline "
+    "or, if the template has a switch for thinking, data.template_args.enable_thinking=true. To "
     "train the answers alone, add data.reasoning=strip.",
     "other_prompt": "When generating, the chat template begins the answer itself, as with an empty thought, and the "
     "answer of {rows} does not begin so. The model would learn after another prompt than it gets in use. Switch "

@@ -11,7 +11,7 @@ from ftpipe.data.predictions.json_rows import LINE_SUFFIXES, JsonTable, TextLine
 from ftpipe.data.predictions.sheets import SheetTable, check_fits_a_sheet, write_workbook
 from ftpipe.data.predictions.table import Added, Converted, Entry, InputTable
 from ftpipe.data.rows.column_detection import SAMPLE_ROWS, detect_prompt, expected_names, parse_sample, prompt_columns
-from ftpipe.data.rows.column_roles import Columns, Shape, columns_named_in
+from ftpipe.data.rows.column_roles import Columns, Shape, required_columns
 from ftpipe.data.rows.field_checks import overrides_for
 from ftpipe.data.rows.records import Record
 from ftpipe.data.sources.data_paths import Source
@@ -119,7 +119,7 @@ def prompt_shape(sample: list[Record], typed: Columns | None, trained_on: Column
 
 
 def _names_in(columns: Columns) -> set[str]:
-    return {name for source in columns.values() for name in columns_named_in(source)}
+    return {name for source in columns.values() for name in required_columns(source)}
 
 
 def check_suffix(path: Path, *, is_copy: bool = True) -> None:

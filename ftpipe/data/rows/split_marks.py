@@ -8,14 +8,18 @@ from typing import Any
 from ftpipe.data.rows.records import Record, comparable, is_empty
 
 _SPLIT_NAME = re.compile(r"(\w+[_.-])?(split|set|subset|fold|partition)(_(name|type))?")
-_TEST_FLAG = re.compile(r"((is|in|for)_?)?(test(ing)?(_?set)?|h[oe]ld_?out)|(is|in|for)_?(val|validation|eval|dev)")
-_TRAIN_FLAG = re.compile(r"(is|in|for)_?train(ing)?")
+# Such as is_test, in_test_set? and used_for_training.
+_IS, _SET = r"((is|in|for|as|used?)_?)", r"(_?(set|split|data))?\??"
+_TEST_FLAG = re.compile(rf"({_IS}*(test(ing)?|h[oe]ld_?out)|{_IS}+(val|validation|eval(uation)?|dev)){_SET}")
+_TRAIN_FLAG = re.compile(rf"{_IS}+train(ing)?{_SET}")
 # Such as val2014, test-dev, testA and PublicTest.
 _SUFFIX = r"([-_][\w-]+|\d+|[ab]| ?(set|data))?"
 _TEST = re.compile(
     rf"((public|private|hidden)[-_ ]?)?(test(ing)?|val|valid|validation|dev|eval|evaluation|h[oe]ld[-_ ]?out){_SUFFIX}"
 )
 _TRAIN = re.compile(rf"train(ing)?(val)?{_SUFFIX}")
+# The share of a marking column's values that may be other words, such as "unsure".
+_MOST_STRAYS = 0.1
 _METADATA = re.compile(r"(\w+_)?(meta(data)?|info)")
 
 
@@ -29,14 +33,19 @@ def _holds_splits(name: str, values: list[Any]) -> bool:
     if any(isinstance(value, dict | list | bytes) for value in values):
         return is_metadata(name) and any(isinstance(each, dict) and "split" in each for each in values)
     words = {_word(value) for value in values if not is_empty(value)}
-    splits = {word for word in words if _TRAIN.fullmatch(word) or _TEST.fullmatch(word)}
+    splits = set(filter(is_split_word, words))
     if _SPLIT_NAME.fullmatch(name):
         return bool(splits)
     if names_a_flag(name):
         return all(comparable(word) in (0, 1) for word in words - splits)
     # Without training rows beside them, "dev" and "valid" are about something else.
     is_blank_or_test = words == {"test"} and any(map(is_empty, values))
-    return words == splits and (is_blank_or_test or any(map(_TRAIN.fullmatch, words)))
+    others = sum(_word(value) not in splits for value in values if not is_empty(value))
+    return others <= _MOST_STRAYS * len(values) and (is_blank_or_test or any(map(_TRAIN.fullmatch, words)))
+
+
+def is_split_word(text: str) -> bool:
+    return bool(_TRAIN.fullmatch(word := _word(text)) or _TEST.fullmatch(word))
 
 
 def is_metadata(name: str) -> bool:

@@ -13,7 +13,7 @@ LeftoverKinds = dict[str, list[str]]
 # Names of fields that say whether, or how much, the row's answer should be learnt.
 _VERDICTS = re.compile(
     r"labels?|kto_tag|rating|score|reward|rank|feedback|votes?|thumbs?(_up|_down)?|preference|(loss_|sample_)?weight"
-    r"|loss|train|helpfulness|correctness|(is_)?(correct|good|bad|desirable|accepted|preferred|(un)?safe)"
+    r"|loss|train|helpfulness|correctness|(is_)?(correct|valid|good|bad|desirable|accepted|preferred|(un)?safe)"
 )
 # Names of fields that a classifier would predict from the row's raw text.
 _CLASSES = re.compile(

@@ -2,6 +2,9 @@
 
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -148,7 +151,7 @@ def _ask_datasets(key: str, name: str, subset: str | None, revision: str | None)
     import datasets
 
     try:
-        with explain_hub_failures(key, name):
+        with explain_hub_failures(key, name), _torch_unmarked():
             builder = datasets.load_dataset_builder(name, subset, revision=revision)
     except (ValueError, TypeError, RuntimeError, FileNotFoundError) as error:
         raise InputError(
@@ -164,6 +167,19 @@ def _ask_datasets(key: str, name: str, subset: str | None, revision: str | None)
                 f"The dataset card of {name} points outside the dataset, to {file}. Download it and name the file."
             )
     return splits, card_of(builder, name)
+
+
+@contextmanager
+def _torch_unmarked() -> Iterator[None]:
+    """Lift the mark with which a command that only tokenizes keeps torch out. `datasets` takes it for an import."""
+    is_marked = "torch" in sys.modules and sys.modules["torch"] is None
+    if is_marked:
+        del sys.modules["torch"]
+    try:
+        yield
+    finally:
+        if is_marked:
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def _downloaded(key: str, name: str, files: list[str]) -> list[str]:

@@ -25,7 +25,7 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\0-\x7f]+")
 # As the name of a Markdown page or of its folder, these are far more often a topic than a split.
 _TOPICS = ("training", "testing", "evaluation", "dev", "devel")
 _ABOUT_THE_DATA = re.compile(r"(readme|license|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
-_IMAGE = re.compile(r".+\.(png|jpe?g|gif|webp|bmp|tiff?|avif|heic)", re.IGNORECASE)
+_IMAGE = re.compile(r".+\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|heic)", re.IGNORECASE)
 # Files that plainly hold the user's content, where they lie among documents, and wherever they lie.
 _DOCUMENT = re.compile(r".+\.(docx?|odt|rtf|pages|pptx?|odp|epub|x?html?|tex|org|ipynb|eml|msg)", re.IGNORECASE)
 _TABLE = re.compile(r".+\.((jsonl?|[ct]sv|txt)\.(bz2|xz|zip|7z|lz4)|feather|numbers|xlsb)", re.IGNORECASE)

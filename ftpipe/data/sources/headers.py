@@ -108,12 +108,21 @@ def header_among(rows: Sequence[Sequence[str]], expected: Collection[str]) -> He
     named = next((at for at in filled if known_names(rows[at], expected)), chosen)
     if named > chosen and _is_set_apart(rows, named, expected):
         chosen = named
+    if _groups_columns(rows[chosen : chosen + 2], expected):
+        chosen += 1
     return Header(rows[chosen], rows[:chosen], chosen + 1, chosen + 1)
 
 
 def _is_full(cells: Sequence[str], width: int) -> bool:
     """Return whether a row spans the table. An index column has no name, and a title may have a date at its right."""
     return extent(cells) >= width and (not cells[0].strip() or 2 * _filled(cells) > width)
+
+
+def _groups_columns(rows: Sequence[Sequence[str]], expected: Collection[str]) -> bool:
+    """Return whether the first of two rows only heads groups of columns, which the second names one by one."""
+    if len(rows) < 2 or known_names(rows[1], expected) < 2:
+        return False
+    return _filled(rows[0]) < _filled(rows[1]) == extent(rows[1]) and bool(rows[0][0].strip())
 
 
 def _is_set_apart(rows: Sequence[Sequence[str]], at: int, expected: Collection[str]) -> bool:

@@ -4,6 +4,8 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from itertools import pairwise
+from os.path import commonprefix
 from pathlib import PurePath
 
 from ftpipe.data.sources.folders import (
@@ -45,7 +47,7 @@ def image_listing(contents: Contents, name: str, split: str) -> Listing:
 
 
 def _by_split(paths: list[PurePath]) -> dict[str, list[tuple[str, str]]]:
-    """Sort images into their splits, each with its class: the name of the nearest folder that is not its split's."""
+    """Sort images into their splits, each with its class."""
     folders = {path.parent.parts for path in paths}
     # Among bus/ and car/, train/ is a class, and so is "test tube". But test/ holds images without one.
     innermost = {parts[-1].lower() for parts in folders if parts}
@@ -54,16 +56,29 @@ def _by_split(paths: list[PurePath]) -> dict[str, list[tuple[str, str]]]:
         or all(map(split_named, innermost))
         or any(usual_split(name) not in (None, TRAIN) for name in innermost)
     )
-    places: dict[tuple[str, ...], tuple[str, str]] = {}
+    places: dict[tuple[str, ...], tuple[str, tuple[str, ...]]] = {}
     for parts in folders:
         at = next((at for at, part in enumerate(parts) if has_splits and split_named(part)), len(parts))
-        rest = parts[:at] + parts[at + 1 :]
-        places[parts] = split_named("".join(parts[at : at + 1])) or TRAIN, "".join(rest[-1:])
+        # An archive often unpacks to seg_test/seg_test/.
+        rest = tuple(part for part in parts if part not in parts[at : at + 1])
+        places[parts] = split_named("".join(parts[at : at + 1])) or TRAIN, rest
+    classes = _class_names({rest for _, rest in places.values()})
     splits: dict[str, list[tuple[str, str]]] = {}
     for path in paths:
-        split, label = places[path.parent.parts]
-        splits.setdefault(split, []).append((path.as_posix(), label))
+        split, rest = places[path.parent.parts]
+        splits.setdefault(split, []).append((path.as_posix(), classes[rest]))
     return splits
+
+
+def _class_names(folders: set[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """Name each folder's class: its own name, unless such folders only subdivide the classes, as in cat/2024/."""
+    nested = sorted(filter(None, folders))
+    is_inside_another = any(inner[: len(outer)] == outer for outer, inner in pairwise(nested))
+    shared = len(commonprefix(nested))  # noqa: RUF071
+    names = {(parts[shared : shared + 1], parts[-1]) for parts in nested}
+    if not is_inside_another and len({name for _, name in names}) == len(names):
+        return {parts: "".join(parts[-1:]) for parts in folders}
+    return {parts: "".join(parts[shared : shared + 1]) for parts in folders}
 
 
 def classes_of(listing: Listing) -> list[str]:

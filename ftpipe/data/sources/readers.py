@@ -4,10 +4,12 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import IO, Any
 
 from ftpipe.data.rows.records import CONTINUES, MAX_ROW_BYTES, TOO_DEEP, TOO_LARGE, Payload, broken_row, normalise_name
+from ftpipe.data.rows.split_marks import is_split_word
 from ftpipe.data.sources.file_formats import TYPED_FORMATS, open_text
 from ftpipe.data.sources.headers import (
     Header,
@@ -27,7 +29,12 @@ _PIECE_CHARACTERS = 1 << 18
 
 _DECODER, _ENCODER = json.JSONDecoder(), json.JSONEncoder(ensure_ascii=False)
 _SPACE = re.compile(r"\s*")
-_WRAPPER = re.compile(r'\s*\{\s*"(?:data|rows|records|examples|items|train)"\s*:\s*\[')
+# An object that holds the rows. pandas' orient="table" puts a schema before them.
+_WRAPPER = re.compile(
+    r'\s*\{\s*(?:"schema"\s*:(?s:.{,100000}?)"pandas_version"[^}]*\}\s*,\s*)?'
+    r'"(?:data|rows|records|examples|items|train)"\s*:\s*\['
+)
+_LIST_OF_OBJECTS = re.compile(r'"([^"\\]*)"\s*:\s*\[\s*(?=\{)')
 _HEAD_CHARACTERS = 1 << 20
 
 # A cell that a spreadsheet would run as a formula. Leading apostrophes match too, so that escaping can be undone. A
@@ -129,6 +136,23 @@ def json_values(file: IO[str], location: str) -> Iterator[tuple[int, str, str]]:
         else:
             yield scanner.value()
     yield from scanner.rest()
+
+
+def further_lists(location: str, encoding: str) -> list[str]:
+    """Return the keys under which a JSON object holds more rows like those of its first list, which alone is read."""
+    if not _WRAPPER.match(head := head_of(location, encoding)) or is_json_lines(head):
+        return []
+    last, rest = "", []
+    with open_text(location, encoding) as file:
+        for _, before, text in json_values(file, location):
+            last = text or last
+            rest += [] if text else [before]
+    columns, text, keys = json.loads(last or "{}"), "".join(rest), []
+    for found in _LIST_OF_OBJECTS.finditer(text) if isinstance(columns, dict) else ():
+        with suppress(ValueError, RecursionError):
+            if 2 * len(_DECODER.raw_decode(text, found.end())[0].keys() & columns.keys()) > len(columns):
+                keys.append(found[1])
+    return list(dict.fromkeys(keys))
 
 
 class _JsonScanner:
@@ -265,6 +289,21 @@ def csv_records(lines: Iterable[str], header: Header, location: str) -> Iterator
         yield line, cells, problem
 
 
+def joined_lines(location: str, encoding: str, expected: Collection[str]) -> range | None:
+    """Return the first lines of a tab-separated file that each look like a whole row, but that quotes join into one."""
+    if (header := csv_header(location, encoding, expected)).delimiter != "\t" or header.width < 2:
+        return None
+    with open_text(location, encoding) as file:
+        # Many programs write tabs without any quoting, so that a cell may well begin with a quote.
+        for line, cells, _ in csv_records(
+            islice(bounded_lines(file, location), header.last_line, None), header, location
+        ):
+            parts = [part.split("\t") for part in "\t".join(cells).split("\n")]
+            if parts[1:] and all(len(part) == len(header.cells) and part[0].strip() for part in parts):
+                return range(line, line + len(parts))
+    return None
+
+
 def bounded_lines(file: IO[str], location: str) -> Iterator[str]:
     """Yield a file's lines, and refuse a line over the size limit without reading all of it into memory."""
     for number, line in enumerate(iter(lambda: file.readline(2 * MAX_ROW_BYTES), ""), 1):
@@ -286,8 +325,14 @@ def table_row(names: Sequence[str], cells: Sequence[str], header: Header) -> byt
     if len(cells) < header.width or any(map(str.strip, cells[len(names) :])):
         quoting = f"a cell that holds {header.delimiter!r} or a line break must be in quotes"
         fix = quoting if header.delimiter else "name each column"
+        if len(cells) < header.width:
+            fix = f"an empty cell needs its separator too, and {fix}"
         return broken_row(f"the row has {count(len(cells), 'cell')} and the header {header.width}; {fix}")
     record = {name: cell_text(cell) for name, cell in zip(names, cells, strict=False) if name}
+    if not all(names):
+        # pandas' index has no name, and after pd.concat({"train": ..., "test": ...}) it says which rows are which.
+        unnamed = (at for at, name in enumerate(names) if not name)
+        record |= {f"unnamed:_{at}": cells[at] for at in unnamed if is_split_word(cells[at])}
     return _ENCODER.encode(record).encode(errors="surrogateescape")
 
 

@@ -13,7 +13,7 @@ from ftpipe.data.sources.data_paths import Source
 from ftpipe.data.sources.file_formats import BINARY_FORMATS, codec_named, encoding_advice, format_of, is_remote
 from ftpipe.data.sources.folders import TRAIN
 from ftpipe.data.sources.image_folders import PROMPT, classes_of
-from ftpipe.data.sources.readers import table_note
+from ftpipe.data.sources.readers import further_lists, joined_lines, table_note
 from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import Reporter, count
@@ -38,9 +38,12 @@ def check_files(
     everything, notes = [*sources, *eval_sources], []
     read = {os.path.realpath(file) for source in everything for file in source.files}
     for at, source in enumerate(everything):
-        is_trained_on, missing = trains and at < len(sources), _missing_text(source, read)
+        layout = _layout(source, data, store)
+        is_trained_on, missing = trains and at < len(sources), _missing_text(source, read, layout["unread"])
         if source.fingerprint not in accepted:
             _refuse_guessed_encoding(source)
+            if layout["joined"] and data.check_fields:
+                raise InputError(layout["joined"][0])
             if missing and data.broken_rows == "stop":
                 raise InputError(
                     f"Some of {source.name} cannot be read:{missing}\nTo go on without that, add data.broken_rows=skip."
@@ -64,10 +67,11 @@ def _refuse_guessed_encoding(source: Source) -> None:
         raise InputError(f"{encoding_advice(files[0])}{others if files[1:] else ''}")
 
 
-def _missing_text(source: Source, read: set[str]) -> str:
+def _missing_text(source: Source, read: set[str], unread_parts: list[str]) -> str:
     """Return a line for each file that holds some of the user's content, and cannot be read in full."""
     lines = [f"{file} {text.problem}" for file, text in source.pdf_texts.items() if text.problem]
     lines += [f"{file} {source.listing.lost[file]}" for file in _not_among([*source.listing.lost], read)]
+    lines += unread_parts
     more = [f"and {count(len(lines) - _MOST_NAMED, 'more file')}"] if lines[_MOST_NAMED:] else []
     return "".join(f"\n  {line}." for line in lines[:_MOST_NAMED] + more)
 
@@ -137,6 +141,30 @@ def _table_notes(source: Source, store: Store) -> list[str]:
     notes = store.memoize(["table notes", source.digest, source.files, codecs, source.columns], read)["notes"]
     more = [f"There are such notes on {count(len(notes) - _MOST_NAMED, 'more file')} of {source.name}."]
     return [*notes[:_MOST_NAMED], *(more if notes[_MOST_NAMED:] else [])]
+
+
+def _layout(source: Source, data: DataSettings, store: Store) -> dict[str, Any]:
+    """Find the rows that would be lost inside a file: in a further JSON list, or between two stray quotes."""
+
+    def read() -> dict[str, Any]:
+        found: dict[str, Any] = {"unread": [], "joined": []}
+        for file, file_format, encoding in zip(source.files, source.formats, source.encodings, strict=True):
+            if file_format == "json" and (keys := further_lists(file, encoding.codec)):
+                found["unread"].append(f"{file} holds further rows under {_first(keys)}; save each list as a file")
+            if file_format == "csv" and (lines := joined_lines(file, encoding.codec, expected_names(source.columns))):
+                found["joined"].append(
+                    f"{file}, lines {lines[0]} to {lines[-1]}: each looks like a row, but a cell opens with a quote "
+                    "that closes only on the last, which makes them one. If the quotes are plain text, put such cells "
+                    "in quotes and double those inside. If it is one row, add data.check_fields=false."
+                )
+        return found
+
+    # Both need the whole file, and a dataset's card has rules of its own.
+    if data.streaming or source.listing.card.options or not all(each.is_sure for each in source.encodings):
+        return {"unread": [], "joined": []}
+    codecs = [each.codec for each in source.encodings]
+    with source.watch.reading():
+        return store.memoize(["layout", source.digest, source.files, codecs, source.columns], read)
 
 
 def _not_among(files: list[str], read: set[str]) -> list[str]:

@@ -23,6 +23,10 @@ _ROW, _CELL = (
 _REFERENCE = re.compile(r"""\sr\s*=\s*["']([A-Z]*)(\d+)""")
 _ODS_TABLE, _ODS_OFFICE = (f"{{urn:oasis:names:tc:opendocument:xmlns:{name}:1.0}}" for name in ("table", "office"))
 _STYLE = re.compile(r"""\ss\s*=\s*["'](\d+)""")
+_SEVERAL_SHEETS = (
+    " To read more than one, list them: 'data.path=[{path:FILE,subset:SHEET},{path:FILE,subset:OTHER}]'. To evaluate "
+    "on one, add 'data.eval_path=[{path:FILE,subset:SHEET}]'."
+)
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,21 @@ class Sheet:
     formats: dict[tuple[int, int], str] = field(default_factory=dict)
     # An .ods file stores the text of each number and date.
     stored_texts: dict[tuple[int, int], str] = field(default_factory=dict)
+    # The first and the last cell of each merged range. An .ods file's are not known.
+    merged: Sequence[tuple[tuple[int, int], tuple[int, int]]] = ()
 
     @cached_property
     def texts(self) -> list[list[str]]:
         def text(place: tuple[int, int], value: Any) -> str:
             return self.stored_texts.get(place) or shown(value, self.formats.get(place))
 
-        return [[text((row, at), value) for at, value in enumerate(values)] for row, values in enumerate(self.values)]
+        texts = [[text((row, at), value) for at, value in enumerate(values)] for row, values in enumerate(self.values)]
+        # A cell that is merged over several rows belongs to each of them that has other cells.
+        for (first, column), (last, _) in self.merged:
+            for cells in texts[first + 1 : last + 1]:
+                if any(cells) and column < len(cells):
+                    cells[column] = texts[first][column]
+        return texts
 
 
 def read_sheet(location: str, wanted: str | None, expected: Collection[str]) -> Sheet:
@@ -59,11 +71,13 @@ def read_sheet(location: str, wanted: str | None, expected: Collection[str]) -> 
             if len(tables) > 1 or not sheets:
                 problem = f"has no sheet {wanted}" if wanted else "has several sheets"
                 names = ", ".join(filled or book.sheet_names)
-                raise InputError(f"{location} {problem}. Name one with data.subset: {names}.")
+                advice = "" if wanted else _SEVERAL_SHEETS
+                raise InputError(f"{location} {problem}. Name one with data.subset: {names}.{advice}")
             if not filled:
                 return Sheet("", [])
             values, unread = sheets[tables[0]].to_python(skip_empty_area=False), sorted({*filled} - {*tables})
-            return _with_formats(Sheet(tables[0], values, unread), file)
+            merged = sheets[tables[0]].merged_cell_ranges or ()
+            return _with_formats(Sheet(tables[0], values, unread, merged=merged), file)
     except (CalamineError, BadZipFile, ElementTree.ParseError, KeyError, ValueError) as error:
         raise InputError(
             f"{location} is not a whole workbook ({first_line(error)}). Save it again, without a password."

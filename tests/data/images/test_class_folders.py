@@ -74,6 +74,22 @@ def test_a_metadata_file_gives_the_rows(folders, model):
     assert rows == [(f"{folders[0]}/1.png", "What?", folders[0])]
 
 
+@pytest.mark.parametrize(
+    "classes",
+    [
+        {"red": "red", "red/2024": "red", "blue": "blue"},
+        {"red/images": "red", "blue/images": "blue"},
+        {"all/red/old": "red", "all/red/new": "red", "all/blue/old": "blue"},
+        {"dogs/beagle": "beagle", "dogs/pug": "pug", "cats/manx": "manx"},
+    ],
+    ids=str,
+)
+def test_a_folder_that_only_subdivides_a_class_is_no_class(classes, model):
+    draw(*(f"set/{folder}/1.png" for folder in classes))
+    rows = rows_of(bounded("data.path=set", model, *IN_FILE_ORDER).train)
+    assert {file: label for file, _, label in rows} == {f"set/{at}/1.png": label for at, label in classes.items()}
+
+
 def test_a_dataset_with_a_card_has_its_classes_in_folders_too(model):
     draw("set/a/cat/1.png", "set/a/dog/1.png", "set/b/cat/2.png")
     Path("set/README.md").write_text("---\nconfigs:\n- config_name: default\n  data_files: a/**\n---\n")

@@ -31,6 +31,8 @@ def numbers(feed):
         ({"verwendung": "train"}, {"verwendung": "test"}),
         ({"remark": ""}, {"remark": "test"}),
         ({"is_test": False}, {"is_test": True}),
+        ({"in_test_set?": "No"}, {"in_test_set?": "Yes"}),
+        ({"used_for_testing": False}, {"used_for_testing": True}),
         ({"is_train": "1"}, {"is_train": "0"}),
         ({"extra_info": {"split": "train"}}, {"extra_info": {"split": "test"}}),
     ],
