@@ -295,7 +295,12 @@ def processor_files(folder, max_pixels=None):
 
 def image_encoder(folder, max_length=2048, max_pixels=None, **settings):
     images = ImageSetup(processor_files(folder, max_pixels), settings.get("fetch_images", False))
-    return Encoder(AutoTokenizer.from_pretrained(folder), DataSettings(max_length=max_length, **settings), max_length, images=images)
+    return Encoder(
+        AutoTokenizer.from_pretrained(folder),
+        DataSettings(max_length=max_length, **settings),
+        max_length,
+        images=images,
+    )
 
 
 def encoded(encoder, row, folder, kind=None):
