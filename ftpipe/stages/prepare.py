@@ -119,7 +119,9 @@ def _accepted_data(request: DataRequest) -> list[str]:
     """Return the fingerprints of the data that the run was made with, which it keeps whatever is refused today."""
     run = request.scored_run or request.resumed_run
     # A named encoding is in no fingerprint, and skipped rows may be damaged UTF-8, which a guess would now garble.
-    if not run or run.value("data.encoding") or run.record.get("data", {}).get("dropped", {}).get("broken"):
+    if not run or run.shown_settings.get("data", {}).get("encoding"):
+        return []
+    if run.record.get("data", {}).get("dropped", {}).get("broken"):
         return []
     return [*run.record.get("data_fingerprint", []), *run.record.get("eval_data_fingerprint", [])]
 

@@ -75,9 +75,11 @@ def test_chunked_loss_in_many_chunks_with_trainable_rows_or_head(tmp_path, monke
     assert_same(gradients_of(backend, rows), plain_answer(backend, folder, rows))
 
 
-def test_qlora_matches_bitsandbytes_under_peft(model_folder):
+def test_qlora_matches_bitsandbytes_under_peft(tmp_path):
     from transformers import BitsAndBytesConfig
 
+    # On some CPUs, plain bitsandbytes is wrong for narrower layers.
+    model_folder = tiny_model(tmp_path, hidden_size=64)
     backend = load(model_folder, {"name": "qlora"})
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     assert check(backend) == {}

@@ -11,6 +11,7 @@ from ftpipe.training.micro_batch_planner import plan_step
 from tests.backends.loaded import assert_same, load
 from tests.backends.mlx import opened
 from tests.backends.preferences import OBJECTIVES, pairs, papers_answer
+from tests.support import tiny_model
 
 
 def plain_model(backend, folder, scratch, method):
@@ -34,7 +35,9 @@ def answer(backend, objective, **changes):
 @pytest.mark.slow_variants
 @pytest.mark.shows("objective.loss", "objective.beta", "objective.gamma", "objective.sft_weight")
 @pytest.mark.parametrize("method", ["lora", "qlora", "full"])
-def test_however_a_step_is_cut_it_gives_the_papers_loss_and_gradients(model_folder, tmp_path, method):
+def test_however_a_step_is_cut_it_gives_the_papers_loss_and_gradients(tmp_path, method):
+    # On some CPUs, plain bitsandbytes is wrong for narrower layers.
+    model_folder = tiny_model(tmp_path / "model", hidden_size=64)
     backend, static = (load(model_folder, {"name": method}, static_shapes=static) for static in (False, True))
     model = plain_model(backend, model_folder, tmp_path, method)
     for objective in OBJECTIVES.values():

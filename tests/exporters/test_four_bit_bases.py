@@ -36,7 +36,8 @@ def assert_merges(run, rel):
     ],
 )
 def test_bitsandbytes(trained, tmp_path, architecture, method, kind, more):
-    original, base = tiny_model(tmp_path / "original", architecture), tmp_path / "base"
+    # On some CPUs, plain bitsandbytes is wrong for narrower layers.
+    original, base = tiny_model(tmp_path / "original", architecture, hidden_size=64), tmp_path / "base"
     settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind, **more)
     AutoModelForCausalLM.from_pretrained(original, quantization_config=settings, dtype=torch.bfloat16).save_pretrained(
         base
