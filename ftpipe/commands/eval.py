@@ -145,6 +145,8 @@ def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Re
         raise InputError(
             f"{of_the_data[0]} would change the run's own held-out rows. Use it with data.path=OTHER_ROWS."
         )
+    if run and run.value("data.eval_rows") == 0 and not _names_data(typed):
+        raise InputError(f"{run.name} held no rows out. Name some to evaluate on with data.path=.")
     own = {f"eval.{name}": value for name, value in (run.settings.get("eval", {}) if run else {}).items() if value}
     own.pop("eval.select_by", None)
     if typed.intersection(_OF_THE_SCORER):

@@ -148,6 +148,9 @@ def _model(keys: Keys) -> None:
     if (keys.get("model_type", str) or "").endswith("Classification"):
         keys.cannot("model_type", NO_REWARD_MODELS)
     keys.needless("model_type", hf_trainer.OWN_FILES)
+    for key in ("model_config", "overrides_of_model_config"):
+        if isinstance(changes := keys.tree.get(key), dict) and changes.keys() <= {"use_cache", "pretraining_tp"}:
+            keys.needless(key, KERNELS)
     if keys.tree.get("model_quantization_config_kwargs") == {"dequantize": True}:
         keys.needless("model_quantization_config model_quantization_config_kwargs", "The base is always dequantized.")
     if keys.tree.get("model_config") == {"output_router_logits": True}:

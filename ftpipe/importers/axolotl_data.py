@@ -10,9 +10,7 @@ from ftpipe.data.tokenizer import INPUT_HEADING, PLAIN
 from ftpipe.importers import datasets, trl_data, wordings
 from ftpipe.importers.datasets import DETECTED, DatasetSource, filled_in, optional
 from ftpipe.importers.key_report import MISSING, Keys, Verdict, VerdictRules, brief
-from ftpipe.models.hub import is_hub_id
 
-_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 _DATASET: VerdictRules = {
     Verdict.NEEDLESS: {
         "ds_type trust_remote_code preprocess_shards": "The files' format is detected, and no code runs.",
@@ -83,7 +81,7 @@ def translate_data(keys: Keys) -> None:
 
 
 def _dataset(keys: Keys, item: Keys, split: str) -> tuple[DatasetSource, _Reading]:
-    source: DatasetSource = {"path": _path(item)}
+    source: DatasetSource = {"path": datasets.path_of(item)}
     datasets.taken(item, "path")
     source |= datasets.take(item, {"name": "subset", "split": "split", "revision": "revision"})
     if split != "train" and not (format_of(source["path"]) or item.located(source["path"]).is_file()):
@@ -104,21 +102,6 @@ def _dataset(keys: Keys, item: Keys, split: str) -> tuple[DatasetSource, _Readin
     roles.close()
     item.close(_DATASET)
     return source | ({"columns": columns} if columns else {}), reading
-
-
-def _path(item: Keys) -> str:
-    path, files = item.get("path", str), item.names("data_files")
-    if not path:
-        item.cannot("path", "A dataset needs a path.")
-        return MISSING
-    if not files:
-        return item.path(path)
-    is_remote = path not in _BUILDERS and is_hub_id(path) and not item.has_file(path)
-    if is_remote or files[1:]:
-        item.cannot("data_files", datasets.WHOLE_DATASETS)
-        return MISSING
-    datasets.taken(item, "data_files")
-    return item.path(files[0] if path in _BUILDERS or item.has_file(files[0]) else f"{path}/{files[0]}")
 
 
 def _supervised(keys: Keys, item: Keys) -> tuple[dict[str, str], _Reading]:
@@ -191,6 +174,8 @@ def _formatted_preferences(kind: Keys) -> dict[str, str]:
 
 def _unknown_type(item: Keys, kind: object, fields: str) -> tuple[dict[str, str], _Reading]:
     advice = f"For a fixed wording, make type a mapping with {fields}."
+    if str(kind).startswith("sharegpt"):
+        advice = "Write type: chat_template, and field_messages: conversations."
     item.cannot("type", f"{brief(kind)} is code of Axolotl's or your own. {advice}")
     return {}, _Reading()
 
@@ -205,7 +190,8 @@ def _chat_template(keys: Keys, item: Keys) -> str | None:
     owner = item if item.has_any(_TEMPLATE_KEYS) else keys
     name, jinja = owner.get("chat_template", str), owner.get("chat_template_jinja", str)
     datasets.taken(item, _TEMPLATE_KEYS)
-    if name == "tokenizer_default" or not (name or jinja):
+    # With a fallback, a tokenizer without a template stops the run, which then names model.chat_template.
+    if (name or "").startswith("tokenizer_default") or not (name or jinja):
         return None
     if jinja and name in (None, "jinja"):
         return jinja if "{%" in jinja else keys.path(jinja)

@@ -8,9 +8,11 @@ from ftpipe.data.rows.column_roles import columns_named_in
 from ftpipe.data.rows.message_formats import CONTENT_KEYS, ROLE_KEYS, ROLES
 from ftpipe.data.rows.records import normalise_name
 from ftpipe.importers.key_report import MISSING, Keys, brief
+from ftpipe.models.hub import is_hub_id
 
 # One item of data.path.
 DatasetSource = dict[str, Any]
+_BUILDERS = ("json", "csv", "parquet", "arrow", "text")
 DETECTED = "It is detected in the rows."
 FIRST_ROWS = "It draws rows at random, and repeats some. To take the first ones, give the split a range: train[:1000]."
 ELSEWHERE = "Import from the folder that you train in, or fill in data.path yourself."
@@ -39,11 +41,27 @@ def take(keys: Keys, names: dict[str, str]) -> dict[str, str]:
     return {ours: str(keys.tree[key]) for key, ours in names.items() if key in keys}
 
 
+def path_of(item: Keys) -> str:
+    """Return a dataset's path, from `path` and `data_files` as `datasets.load_dataset` takes them."""
+    path, files = item.get("path", str), item.names("data_files")
+    if not path:
+        item.cannot("path", "A dataset needs a path.")
+        return MISSING
+    if not files:
+        return item.path(path)
+    is_remote = path not in _BUILDERS and is_hub_id(path) and not item.has_file(path)
+    if is_remote or files[1:]:
+        item.cannot("data_files", WHOLE_DATASETS)
+        return MISSING
+    taken(item, "data_files")
+    return item.path(files[0] if path in _BUILDERS or item.has_file(files[0]) else f"{path}/{files[0]}")
+
+
 def plain_source(item: Keys, names: dict[str, str]) -> DatasetSource:
     """Convert a dataset in the imported config to a data.path entry, renaming its options by `names`."""
-    path = item.get("path", str)
+    path = path_of(item)
     taken(item, "path")
-    return {"path": item.path(path) if path else MISSING, **take(item, names)}
+    return {"path": path, **take(item, names)}
 
 
 def optional(part: str, otherwise: str = "") -> str:

@@ -19,6 +19,9 @@ RULES: VerdictRules = {
         "plot_loss print_param_status enable_torch_profiler": "Each run has its own log, metrics and report.",
         "resize_vocab": "The embeddings grow only if tokens are added.",
         "use_fast_tokenizer upcast_* use_kv_cache quantization_device_map": hf_trainer.OWN_FILES,
+        "ignore_pad_token_for_loss": "Rows are never padded.",
+        "infer_backend infer_dtype vllm_*": "Training does not use it.",
+        "create_new_adapter": "A run's adapter is always new.",
         "video_* audio_* use_audio_in_video tool_format": "No dataset has such a column.",
         "do_sample temperature top_p top_k *num_beams max_length max_new_tokens *_penalty skip_special_tokens sglang_* "
         "generation_* eval_on_each_dataset preserve_thinking": "Training does not use it.",
@@ -29,7 +32,7 @@ RULES: VerdictRules = {
     },
     Verdict.CANNOT: {
         "image_do_pan_and_scan crop_to_patches": "The model's processor crops images as its own files say.",
-        "adapter_name_or_path create_new_adapter": hf_trainer.OWN_ADAPTER,
+        "adapter_name_or_path": hf_trainer.OWN_ADAPTER,
         "freeze_*": hf_trainer.NO_FREEZING,
         "oft_* use_llama_pro mixture_of_depths loraplus_* pissa_* shift_attn": NO_SUCH_METHOD,
         "use_galore galore_* use_apollo apollo_* use_badam badam_* use_adam_mini use_muon": hf_trainer.ONLY_ADAMW,
@@ -40,8 +43,10 @@ RULES: VerdictRules = {
         "moe_token_dispatcher_type recompute_* use_packed_sequences export_hf_on_finish": (
             "ftpipe does not train through Megatron."
         ),
+        "split_special_tokens": "Remove it, and add data.control_tokens=text to the command.",
+        "visual_inputs": "LLaMA-Factory no longer has it. Remove it: a column of images is enough.",
         "rope_scaling": hf_trainer.AS_SAVED,
-        "export_* infer_* vllm_* do_predict predict_with_generate": (
+        "export_* do_predict predict_with_generate": (
             "A recipe trains. To use a run, see ftpipe export, predict, chat and serve."
         ),
     },
@@ -212,9 +217,10 @@ def _raw_text(keys: Keys, wording: Wording | None) -> None:
     if wording and wording.header == CHATML.header and keys.tree["template"] not in ("smollm", "smollm2"):
         keys.translate("template", {"model.token_roles": {"eos_token": wording.tokens[0]}, "data.overflow": "truncate"})
     elif wording or "template" not in keys:
-        keys.cannot(
-            "template", "Its first and last token of a document are known only for Qwen's templates and chatml."
+        reason = (
+            "The template decides a document's first and last token, and these are known only for Qwen's and chatml."
         )
+        keys.cannot("template stage", f"{reason} Write template: chatml, or use the recipe with the model's own.")
     chat = keys.all_names("data.system", "data.train_on", "data.template_args")
     keys.needless(chat, "Raw text has no turns.")
 
@@ -227,8 +233,9 @@ def _datasets(keys: Keys, is_raw: bool) -> None:
         keys.cannot("dataset eval_dataset dataset_dir max_samples", str(error), {"data.path": MISSING})
         return
     most = int(keys.number("max_samples"))
+    # A dataset that is named twice is read once.
     found = {
-        key: [_source(keys, key, name, registry, folder, most, is_raw) for name in keys.names(key)]
+        key: [_source(keys, key, name, registry, folder, most, is_raw) for name in dict.fromkeys(keys.names(key))]
         for key in ("dataset", "eval_dataset")
     }
     strategy = keys.get("mix_strategy", str) or "concat"
@@ -346,7 +353,7 @@ def _conversations(keys: Keys, wording: Wording | None) -> None:
     keys.translate("", {"data.labelling": "pieces", "data.overflow": "shorten"})
     if is_supervised and keys.on("mask_history"):
         reason = "A row over the limit stops the run. LLaMA-Factory would keep its last turns."
-        keys.translate("mask_history", {"data.train_on": "last", "data.overflow": "stop"}, reason)
+        keys.differs("mask_history", reason, {"data.train_on": "last", "data.overflow": "stop"})
     elif is_supervised:
         keys.switch("train_on_prompt", {"data.train_on": "all"})
     keys.needless("mask_history train_on_prompt", "Only answers are trained.")

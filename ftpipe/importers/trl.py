@@ -23,6 +23,7 @@ _OTHER_DEFAULT_TARGETS = re.compile(r"phi-[12]|^phi$|nemotron", re.IGNORECASE)
 _RULES: VerdictRules = {
     Verdict.NEEDLESS: {
         "dtype torch_dtype lora_task_type bnb_4bit_quant_storage": hf_trainer.OWN_FILES,
+        "use_liger": KERNELS,
         "dataset_num_proc": hf_trainer.CACHED,
         "packing_strategy eval_packing shuffle_dataset": "Rows are always packed, and never attend to each other.",
         "ref_model_mixup_alpha ref_model_sync_steps discopop_tau f_alpha_divergence_coef": "This loss does not use it.",
@@ -36,9 +37,13 @@ _RULES: VerdictRules = {
     },
     Verdict.CANNOT: {
         "label_smoothing use_weighting ld_alpha f_divergence_type sync_ref_model use_vllm vllm_*": NO_SUCH_LOSS,
-        "max_prompt_length max_completion_length truncation_mode": "Only a whole row is limited, and keeps its start.",
+        "max_prompt_length max_completion_length truncation_mode": (
+            "Only a whole row is limited, and keeps its start. Remove this key, and set max_length."
+        ),
     },
 }
+# The devices that each of TRL's own files for Accelerate trains on.
+_BUNDLED_PROCESSES = {"single_gpu": 1} | dict.fromkeys(("fsdp1", "fsdp2", "multi_gpu", "zero1", "zero2", "zero3"), 8)
 _AVERAGINGS = ("dapo", "grpo", "dr_grpo")
 OWN_SAMPLER = "ftpipe samples from the very weights that it trains, without vLLM, and so corrects for no mismatch."
 _ONE_UPDATE = "Each batch of samples gives one update, from the weights that drew it."
@@ -109,6 +114,8 @@ def translate(keys: Keys, devices: int | None) -> None:
         keys.only({"packing_strategy": ("bfd", "ffd")}, "Rows are packed whole, as under bfd.")
     engines.packing(keys, "packing")
     hf_trainer.outputs(keys)
+    preparation = keys.inner("dataset_kwargs")
+    preparation.close({Verdict.CANNOT: {"skip_prepare_dataset": "That leaves the rows to a collator of your own."}})
     keys.close(SAMPLER_RULES if kind in ("grpo", "distill") else {}, _RULES, hf_trainer.TRAINER_RULES)
 
 
@@ -116,6 +123,8 @@ def _processes(keys: Keys) -> int:
     """Return how many devices the config says that it trains on, or 0."""
     if "num_processes" in keys or "accelerate_config" not in keys:
         return int(keys.number("num_processes"))
+    if bundled := _BUNDLED_PROCESSES.get(str(keys.tree["accelerate_config"])):
+        return bundled
     try:
         tree = read_config(keys.located(str(keys.tree["accelerate_config"])))[0]
     except InputError:

@@ -58,7 +58,7 @@ def _source(item: Keys) -> DatasetSource:
     if "columns" in item:
         item.cannot("columns", "Which columns are left decides TRL's format. Save the rows with only those.")
     ranges = "Take a part of the rows with a range, such as split: train[:10%]."
-    item.close({Verdict.CANNOT: {"data_dir data_files": datasets.WHOLE_DATASETS, "fraction": ranges}})
+    item.close({Verdict.CANNOT: {"data_dir": datasets.WHOLE_DATASETS, "fraction": ranges}})
     return source
 
 

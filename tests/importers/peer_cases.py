@@ -154,6 +154,8 @@ TRL = {
     "dpo_whole_batch": _rows_of("pairs") | {
         "loss_type": "sigmoid", "per_device_train_batch_size": 12, "num_train_epochs": 4, "learning_rate": 1e-4},
     "dpo_plain": _rows_of("plain_pairs") | {"beta": 0.2, "model_name_or_path": "base"},
+    "dpo_merging": _rows_of("merging_pairs") | {"beta": 0.2, "model_name_or_path": "base"},
+    "sft_data_files": {"datasets": [{"path": "json", "data_files": "completions.jsonl"}]},
     "kto_plain": _rows_of("rated") | {"beta": 0.2},
 }  # fmt: skip
 
@@ -234,6 +236,7 @@ def _rows(at, row):
         "chat_completions": {"prompt": turns[:-1], "completion": turns[-1:]},
         "pairs": {"prompt": turns[:-1], "chosen": turns[-1:], "rejected": [{"role": "assistant", "content": "No."}]},
         "plain_pairs": {"prompt": question, "chosen": answer, "rejected": "No idea."},
+        "merging_pairs": {"prompt": f"{question} Say th", "chosen": f"e {answer}", "rejected": "? No idea."},
         "rated": {"prompt": question, "completion": answer, "label": at % 3 > 0},
     }
 

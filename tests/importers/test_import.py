@@ -131,6 +131,23 @@ def test_a_silent_config_gets_the_trainers_defaults_and_leaves_nothing_to_ftpipe
     assert not open_settings(train) and not train.is_steered_by_evaluation
 
 
+@pytest.mark.parametrize(
+    ("theirs", "more"),
+    [
+        (LLAMA_FACTORY, {"ignore_pad_token_for_loss": True, "split_special_tokens": False, "visual_inputs": False}),
+        (LLAMA_FACTORY, {"create_new_adapter": True, "infer_backend": "huggingface"}),
+        (LLAMA_FACTORY, {"dataset": "tickets,chats,tickets"}),
+        (TRL, {"dataset_kwargs": {"skip_prepare_dataset": False}, "use_liger": True}),
+        (TRL, {"accelerate_config": "single_gpu"}),
+        (AXOLOTL, {"model_config": {"use_cache": False}, "chat_template": "tokenizer_default_fallback_chatml"}),
+    ],
+)
+@pytest.mark.usefixtures("project")
+def test_keys_that_change_nothing_give_the_same_recipe(theirs, more):
+    result = imported(theirs | more)
+    assert not result.under(Verdict.CANNOT) and result.settings == imported(theirs).settings
+
+
 def keys_under(result, verdict):
     return {key for entry in result.under(verdict) for key in entry.keys}
 
@@ -454,7 +471,7 @@ def test_all_that_cannot_be_done_is_told_at_once(project, capsys):
         (TRL | {"model_name_or_path": "org/GLM-5", "assistant_only_loss": True}, "assistant_only_loss"),
         (TRL | {"packing": True, "packing_strategy": "wrapped"}, "packing_strategy"),
         (TRL | {"truncation_mode": "keep_end"}, "truncation_mode"),
-        (TRL | {"accelerate_config": "zero3"}, "accelerate_config"),
+        (TRL | {"accelerate_config": "gone.yaml"}, "accelerate_config"),
         (DISTILL, "teacher_model_name_or_path"),
         (AXOLOTL | {"kd_trainer": True}, "kd_trainer"),
         (AXOLOTL | {"expert_parallel_size": 2, "expert_parallel_token_capacity": 8}, "expert_parallel_token_capacity"),

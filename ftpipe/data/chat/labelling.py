@@ -1,5 +1,6 @@
 """Tokenizing a conversation into one labelled sequence in the ways of other trainers, for `data.labelling`."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,6 +20,7 @@ from ftpipe.data.tokenizer import Vocabulary
 _OTHER_CONTENT = "[[dummy_message]]"
 # How many tokens may stand between a message's content and a token that still counts as its end.
 _END_DISTANCE = 3
+_LEADING_EMPTY_THOUGHT = re.compile(r"\A(<think>\n\n</think>\n\n)")
 _MOVED = (
     "the chat template shows message {} differently once another follows, so data.labelling cannot place its labels; "
     "data.labelling=generation trains each answer as it is generated"
@@ -78,7 +80,9 @@ class Labeller:
         for (start, index), (prompt, turn) in zip(pairwise([0, *answers]), self._exchanges(answers), strict=True):
             cut = _shared(prompt, turn)
             asked, spans = self._encode(turn[:cut], images_in(messages[start:index]))
-            ids = [*whole.ids, *asked, *self._encode(turn[cut:])[0]]
+            # LLaMA-Factory tokenizes the empty thought that it adds alone too.
+            parts = _LEADING_EMPTY_THOUGHT.split(turn[cut:])
+            ids = [*whole.ids, *asked, *(token for part in parts for token in self._encode(part)[0])]
             labels = [slice(len(whole.ids) + len(asked), len(ids))] if index in self.wanted else []
             moved = (span.moved(len(whole.ids)) for span in spans)
             whole = Labelled(whole.text + turn, ids, (*whole.spans, *moved), whole.labels + labels)

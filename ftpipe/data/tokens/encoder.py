@@ -289,6 +289,11 @@ class Encoder:
         if len(row) > 2:
             raise RowError("an answer has several turns, and the chat template cannot show them in one sequence")
         flags = first.flags | second.flags
+        if self._settings.labelling == "turns":
+            # If one answer merges with the prompt's last token, TRL counts that token to both answers.
+            start = min(side.prompt_length for side in row)
+            for side in row:
+                side.loss_mask[start : side.prompt_length] = True
         if shortens and max(map(len, row)) > self.max_length:
             row, flags = shortened_pair(row, self.max_length), flags | Flag.TRUNCATED
         if not row or np.array_equal(row[0].ids, row[1].ids):
