@@ -94,22 +94,16 @@ def test_modules_that_cannot_be_saved_are_refused(model_folder, method, message)
 
 @pytest.mark.parametrize("double_quant", [False, True])
 @pytest.mark.parametrize("width", [32, 48, 64, 96])
-def test_4_bits_are_unpacked_rightly_at_any_width_or_refused(tmp_path, width, double_quant):
+def test_4_bits_are_unpacked_rightly_at_any_width(tmp_path, width, double_quant):
     from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
     folder = tiny_model(tmp_path / "model", hidden_size=width)
     weight = load_file(Path(folder, "model.safetensors"))["model.layers.0.mlp.up_proj.weight"]
     # In rows of one block each, no block spans two rows.
-    right, usual = (
-        dequantize_4bit(*quantize_4bit(each, quant_type="nf4", compress_statistics=double_quant)).view_as(weight)
-        for each in (weight.view(-1, 64), weight)
-    )
+    right = dequantize_4bit(*quantize_4bit(weight.view(-1, 64), quant_type="nf4", compress_statistics=double_quant))
+    right = right.view_as(weight)
     assert torch.equal(through_nf4(weight, double_quant), right)
-    if width == 48 and not torch.equal(usual, right):
-        with pytest.raises(InputError, match="with the wrong scales"):
-            load(folder, {"name": "qlora", "double_quant": double_quant})
-        return
     backend = load(folder, {"name": "qlora", "double_quant": double_quant})
     layer = next(each for name, each in backend.model.named_modules() if name.endswith("layers.0.mlp.up_proj"))
     torch.testing.assert_close(layer.base_layer(torch.eye(width)).T, right)
-    assert ("double" in backend.info()["quantization"]) == double_quant
+    assert ("double" in backend.info()["quantization"]) == double_quant and check(backend) == {}

@@ -91,7 +91,7 @@ def _load(job: Job, hardware: TorchDevice) -> tuple[Any, list[int]]:
         # Else bitsandbytes repacks the weights at the first evaluation, into a form that cannot be trained through.
         module.support_avx512bf16_for_cpu = False
     if is_4_bit and hardware.device.type == "cpu":
-        mend_scales_on_cpu(model, job.model_name)
+        mend_scales_on_cpu(model, dtype)
     trained = {} if job.method.freezes_base else trained_modules(model, job.method.vision)
     for name, module in other_modules(model).items():
         for parameter in module.parameters(recurse=False):

@@ -15,7 +15,6 @@ from ftpipe.models.experts import QUANTIZATION_BLOCK, weights_to_quantize
 from ftpipe.models.layers import stays_in_fp32
 from ftpipe.models.loading import auto_class, explain_model_failures
 from ftpipe.pipeline.atomic_files import read_json
-from ftpipe.pipeline.errors import InputError
 from ftpipe.weights.base_weights import BaseWeights
 from ftpipe.weights.dequantize import unpack_4bit
 
@@ -73,22 +72,23 @@ def four_bit_state(parameter: Tensor) -> Any:
     return getattr(parameter, "quant_state", None) or getattr(parameter, "four_bit", None)
 
 
-def mend_scales_on_cpu(model: nn.Module, model_name: str) -> None:
-    """Give smaller blocks, with the same values, to the 4-bit layers that this CPU would unpack with wrong scales."""
+def mend_scales_on_cpu(model: nn.Module, dtype: torch.dtype) -> None:
+    """Store anew, with the same values, the 4-bit layers that this CPU would unpack with the wrong scales."""
     from bitsandbytes.functional import dequantize_4bit, dequantize_blockwise
 
-    for name, parameter in model.named_parameters():
-        state = getattr(parameter, "quant_state", None)
+    for name, layer in list(model.named_modules()):
+        weight: Any = getattr(layer, "weight", None)
+        state = getattr(weight, "quant_state", None)
         if state is None or state.shape[-1] % state.blocksize == 0:
             continue
         # In bitsandbytes 0.50, the AVX-512 kernel fails where a block spans two rows.
-        if torch.equal(dequantize_4bit(parameter.data, state), unpack_4bit(parameter.data, state)):
+        if torch.equal(dequantize_4bit(weight.data, state), values := unpack_4bit(weight.data, state)):
             continue
         if state.shape[-1] % _SMALLEST_BLOCK:
-            raise InputError(
-                f"On this CPU, bitsandbytes unpacks {name} of {model_name} with the wrong scales, since its width of "
-                f"{state.shape[-1]} is no multiple of {_SMALLEST_BLOCK}. Use a GPU, or train it without 4 bits."
-            )
+            unpacked: Any = nn.Linear(*reversed(state.shape), device="meta")
+            unpacked.weight, unpacked.bias = nn.Parameter(values.to(dtype), requires_grad=False), layer.bias
+            model.set_submodule(name, unpacked)
+            continue
         scales = dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
         state.absmax = scales.float().repeat_interleave(state.blocksize // _SMALLEST_BLOCK)
         state.blocksize, state.nested, state.state2, state.offset = _SMALLEST_BLOCK, False, None, None
