@@ -71,6 +71,11 @@ def test_eval_counts_the_rows_that_training_dropped(pipeline):
     assert main(["eval", str(run.path), "data.path=giant.jsonl"]) == 2
 
 
+def test_eval_asks_for_rows_where_the_run_held_none_out(pipeline, capsys):
+    run = pipeline.run("data.eval_rows=0", "until=train")
+    assert main(["eval", str(run.path)]) == 2 and "Name some to evaluate on with data.path=" in capsys.readouterr().err
+
+
 def test_a_long_row_that_would_not_fit_in_memory_is_refused_before_the_first_step(pipeline, tmp_path, monkeypatch):
     model = tiny_model(tmp_path / "roomy", max_position_embeddings=1 << 20)
     write_rows(pipeline.data, [*chat_rows(9), {"question": "word " * 100_000, "answer": "Long"}])
