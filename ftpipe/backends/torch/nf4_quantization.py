@@ -76,6 +76,7 @@ def mend_scales_on_cpu(model: nn.Module, dtype: torch.dtype) -> None:
     """Store anew, with the same values, the 4-bit layers that this CPU would unpack with the wrong scales."""
     from bitsandbytes.functional import dequantize_4bit, dequantize_blockwise
 
+    layer: Any
     for name, layer in list(model.named_modules()):
         weight: Any = getattr(layer, "weight", None)
         state = getattr(weight, "quant_state", None)
@@ -85,7 +86,7 @@ def mend_scales_on_cpu(model: nn.Module, dtype: torch.dtype) -> None:
         if torch.equal(dequantize_4bit(weight.data, state), values := unpack_4bit(weight.data, state)):
             continue
         if state.shape[-1] % _SMALLEST_BLOCK:
-            unpacked: Any = nn.Linear(*reversed(state.shape), device="meta")
+            unpacked: Any = nn.Linear(layer.in_features, layer.out_features, device="meta")
             unpacked.weight, unpacked.bias = nn.Parameter(values.to(dtype), requires_grad=False), layer.bias
             model.set_submodule(name, unpacked)
             continue
