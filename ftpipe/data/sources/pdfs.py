@@ -1,6 +1,7 @@
 """Extracting the text of PDF files, once for each file's content."""
 
 import re
+import zlib
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ from ftpipe.data.sources.file_formats import open_bytes
 from ftpipe.pipeline.cache_store import Store, Task, Work
 from ftpipe.pipeline.digests import Watch
 
-_VERSION = 1
+_VERSION = 2
 _TEXT = "text.txt"
 # A scanner may stamp its name or a page number on the picture, as real text.
 _STAMP_CHARACTERS = 40
 # So many shapes on a page without any text are probably letters that were drawn as outlines.
 _MANY_SHAPES = 100
 _MOST_PAGES_NAMED = 8
+# The start of a stream that is compressed with zlib and nothing else, as a page's text usually is.
+_COMPRESSED_STREAM = re.compile(rb"/Filter\s*\[?\s*/FlateDecode(?!\s*/\w+Decode\b)(?s:.{,500}?)>>\s*stream\r?\n")
+_BLOCK = 1 << 14
 # PDFium puts U+FFFE in place of a hyphen that ends a line.
 _BROKEN_WORD = re.compile(r"\b(\w+)\ufffe(\w*)")
 # What comes out of a font that does not say which characters it draws.
@@ -52,6 +56,8 @@ def _text_of(content: bytes) -> tuple[str, str | None]:
             return "", "is encrypted; save a copy without the password"
         return "", "is damaged, or no PDF; fetch it again"
     text = _with_whole_words("\n\n".join(filter(None, pages)))
+    if _has_damaged_stream(content):
+        return text, "is damaged inside, so some of its text may be missing; fetch it again"
     if not text:
         return "", "has no text layer, as in a scan; run OCR on it, such as ocrmypdf"
     if missing := [str(number) for number, page in enumerate(pages, 1) if page is None]:
@@ -59,6 +65,23 @@ def _text_of(content: bytes) -> tuple[str, str | None]:
         where = f"{len(missing):,} of its {len(pages):,} pages ({named})"
         return text, f"has no text layer on {where}, as in a scan; run OCR on it, such as ocrmypdf --redo-ocr"
     return text, None
+
+
+def _has_damaged_stream(content: bytes) -> bool:
+    """Check the compressed streams. PDFium reads a damaged one as far as it can, and reports nothing."""
+    # A file that opens without a password may still have encrypted streams.
+    if b"/Encrypt" in content:
+        return False
+    for start in _COMPRESSED_STREAM.finditer(content):
+        stream, packed = zlib.decompressobj(), content[start.end() : content.find(b"endstream", start.end())]
+        try:
+            for at in range(0, len(packed), _BLOCK):
+                stream.decompress(packed[at : at + _BLOCK])
+        except zlib.error:
+            return True
+        if packed.strip() and not stream.eof:
+            return True
+    return False
 
 
 def _page_text(page: Any) -> str | None:

@@ -60,6 +60,15 @@ def test_scanned_pages_are_refused_unless_they_are_skipped(scan, recorder):
     assert "1 of its 3 pages (2)" in recorder.warnings[0]
 
 
+def test_damage_inside_a_pdf_that_still_opens_is_refused(recorder):
+    content = Path(write_pdf("a.pdf", FIRST, SECOND)).read_bytes()
+    at = content.index(b"stream\n") + 30
+    Path("a.pdf").write_bytes(content[:at] + bytes(40) + content[at + 40 :])
+    assert "a.pdf is damaged inside" in refusal("a.pdf")
+    assert read("a.pdf", "data.broken_rows=skip", reporter=recorder) == [SECOND]
+    assert "damaged inside" in recorder.warnings[0]
+
+
 def test_damaged_and_encrypted_pdfs_are_refused_by_name():
     content = Path(write_pdf("docs/good.pdf", FIRST)).read_bytes()
     Path("docs/cut.pdf").write_bytes(content[: len(content) // 2])
