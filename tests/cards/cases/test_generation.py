@@ -24,7 +24,8 @@ TOLERANCE = {"fp32": 2e-3, "bf16": 0.15, "fp16": 0.03}
 )
 def test_answers_samples_and_choices_are_the_cpus(card, tmp_path, name, method):
     # Stored in 16 bits, or the card would round the weights first and then pick other 4-bit codes than the CPU.
-    stored = {"dtype": "bfloat16"} if method == "qlora" else {}
+    # A simulated card unpacks with the CPU's kernel, which may be wrong for layers that are no multiple of 64 wide.
+    stored = {"dtype": "bfloat16", "head_dim": 16, "intermediate_size": 64} if method == "qlora" else {}
     folder, tolerance = family_model(tmp_path, name, hidden_size=64, **stored), TOLERANCE[card.precision]
     backend = load(folder, {"name": method}, (card.kind, card.precision), trains=False)
     needs_own_cache = name == "lfm2" or (name == "qwen3_5_text" and card.kind == "hpu")
