@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ftpipe.models.settings import CONVERSATIONS
 from ftpipe.pipeline.setting_declarations import CONTENT, RUNTIME, Condition, setting
-from ftpipe.pipeline.unused_settings import not_with, only_with
+from ftpipe.pipeline.unused_settings import not_with, only_with, with_value
 
 # Raw text is split into chunks of this many tokens, unless data.max_length says otherwise.
 CHUNK_LENGTH = 2048
@@ -192,14 +192,17 @@ class DataSettings:
         "What becomes of the answers' [chain of thought](labels.md#reasoning). `keep` trains it as the chat template "
         "shows it. `inline` also writes it as `<think>…</think>` where the template does not. `strip` removes it.",
         "tokenize",
-        needs=[CONVERSATIONS],
+        needs=[CONVERSATIONS, with_value("data.labelling", "generation", for_values=("inline",))],
     )
     control_tokens: Literal["text", "tokens"] | None = setting(
         None,
         "How to read a message that spells one of the chat template's [control tokens](labels.md#control-tokens). "
         "Unset, training refuses such a row, and a prompt to answer is read as text.",
         "tokenize",
-        needs=[replace(CONVERSATIONS, for_values=("text",))],
+        needs=[
+            replace(CONVERSATIONS, for_values=("text",)),
+            not_with("data.labelling", "marked", fix="use data.labelling=turns", for_values=("text",)),
+        ],
     )
     max_length: int | None = setting(
         None,

@@ -69,8 +69,7 @@ def check_model(context: Context) -> None:
     check_base(context.model, context.device.type, context.config.method, context.config.engine)
     model = context.config.model
     facts = {ROUTER_LOSS: lambda: ModelStats.of(context.model, model.trust_remote_code).has_router_loss}
-    if context.config.train.router_loss != "model":
-        enforce_facts(context.config, facts, model=model.name)
+    enforce_facts(context.config, facts, model=model.name)
 
 
 def check_precision(context: Context, name: str, model: ModelFiles, *, trains: bool) -> None:

@@ -11,6 +11,7 @@ ROUTER_LOSS = Condition(
     "a model with a load-balancing loss",
     "on model.name={model}, for which transformers defines no load-balancing loss. It has no routers, or balances them "
     "in another way",
+    except_values=("model",),
 )
 STEERING = Condition(
     "early stopping or `train.result=best`", "where the last step is the result", "add train.result=best"

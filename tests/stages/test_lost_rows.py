@@ -128,6 +128,13 @@ def test_a_row_that_the_template_would_distort_is_refused(workspace, template, r
         assert fix in str(refusal.value) and len(fixed.ids()) == 2 and cause not in fixed.warnings
 
 
+@pytest.mark.parametrize("setting", ["data.reasoning=inline", "data.control_tokens=text"])
+def test_a_fix_that_another_trainers_labelling_cannot_follow_is_refused(rows, setting):
+    write_rows("data.jsonl", rows)
+    with pytest.raises(InputError, match=r"has no effect with data\.labelling=marked"):
+        Stages("data.labelling=marked", setting)
+
+
 def test_a_prompt_cannot_begin_a_turn_unless_training_had_such_prompts(pipeline):
     def ends(*overrides):
         with ftpipe.load(pipeline.run("until=train", *overrides).path) as model:
