@@ -28,7 +28,7 @@ from ftpipe.config.recipe_layers import (
     swept_keys,
     var_layers,
 )
-from ftpipe.config.recipe_safety import PATH_KEYS, VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
+from ftpipe.config.recipe_safety import VAR, check_filled_in, check_vars_of_recipes, refuse_interpolations
 from ftpipe.config.schema import GROUPS, LINKS, MAPPINGS, SECTIONS, SETTINGS
 from ftpipe.config.validate import validated, validated_for_inference
 from ftpipe.models.settings import HUB_MODEL
@@ -37,7 +37,7 @@ from ftpipe.pipeline.setting_declarations import nested
 from ftpipe.pipeline.unused_settings import SELECTORS, refusal
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
-from ftpipe.runs.shared_recipe import escaped
+from ftpipe.runs.shared_recipe import PATH_KEYS, escaped
 
 _UNLINKED = EarlierRecipe("run", [], (), None)
 

@@ -12,7 +12,7 @@ from ftpipe.config import RECIPES, recipe_lookup, recipe_safety
 from ftpipe.config.layer_merge import Layer, MergedLayers, Value
 from ftpipe.config.overrides import ParsedOverride, literal, quoted
 from ftpipe.config.recipe_lookup import SUFFIXES, Fetched, find_recipe, is_url, without_secrets
-from ftpipe.config.recipe_safety import PATH_KEYS, as_typed
+from ftpipe.config.recipe_safety import as_typed
 from ftpipe.config.schema import GROUPS, LINKS, SETTINGS, SWEEPER, SWEEPERS, flatten, refuse_faults, setting_for
 from ftpipe.data.settings import for_any_objective
 from ftpipe.data.tokenizer import is_template_file
@@ -23,7 +23,7 @@ from ftpipe.pipeline.unused_settings import refusal
 from ftpipe.runs.migrations import migrate_recipe
 from ftpipe.runs.run import TOKENIZER, Run
 from ftpipe.runs.settings import Config
-from ftpipe.runs.shared_recipe import escaped
+from ftpipe.runs.shared_recipe import PATH_KEYS, escaped
 
 # A server could make up new parents without end.
 _MOST_RECIPES, _LONGEST_CHAIN = 32, 12

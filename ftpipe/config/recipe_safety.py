@@ -15,9 +15,8 @@ from ftpipe.data.tokenizer import BUNDLED_TEMPLATES, is_template_file
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import shown
+from ftpipe.runs.shared_recipe import PATH_KEYS
 
-_MODEL_PATHS = ("model.name", "model.chat_template", "train.continue_from", "objective.teacher")
-PATH_KEYS = ("data.path", "data.eval_path", "data.images_dir", *_MODEL_PATHS)
 VAR = re.compile(r"(?<!\\)(?:\\\\)*\$\{(vars\.\w+)\}")
 # An odd run of backslashes makes "${" plain text.
 FORBIDDEN_INTERPOLATION = re.compile(r"(?<!\\)(?:\\\\)*\$\{(?!vars\.\w+\})")

@@ -1,7 +1,8 @@
 """Turns a run into a portable YAML config (a recipe) with which someone else can reproduce it."""
 
-import os
 import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +11,110 @@ import yaml
 from ftpipe.data.tokenizer import is_template_file
 from ftpipe.exporters.format import with_implied
 from ftpipe.models.hub import is_hub_id
-from ftpipe.pipeline.setting_declarations import RUNTIME, settings_of, values_in_effect
+from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.setting_declarations import RUNTIME, by_key, settings_of, values_in_effect
+from ftpipe.runs.portable_paths import LocalPath, portable_names
 from ftpipe.runs.run import Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions
 
+# Settings by dotted key.
+Recipe = dict[str, Any]
+
 _DATA = ("data.path", "data.eval_path", "data.images_dir")
+PATH_KEYS = (*_DATA, "model.name", "model.chat_template", "train.continue_from", "objective.teacher")
+# What a run and the run that it continues are known to have in common.
+_CONTINUED_WITH = ("data.path", "data.images_dir", "model.name", "objective.teacher")
 
 
-def recipe_of(config: Config, record: RunRecord) -> dict[str, Any]:
+def recipe_of(config: Config, record: RunRecord) -> Recipe:
     """Return every setting needed to reproduce the run, by dotted key, with local paths as `./name`."""
     # Settings at their defaults are included. A `${` in text is not yet escaped.
-    return _shareable(values_in_effect(config), record)
+    return with_portable_paths([_shareable(values_in_effect(config), record, str)])[0][0]
 
 
-def recipe_of_run(run: Run) -> dict[str, Any]:
+def recipe_of_run(run: Run) -> Recipe:
     """Return every setting needed to reproduce a stored run, by dotted key, with local paths as `./name`."""
-    return _shareable(run.values, run.record)
+    return with_portable_paths([_local_recipe(run)])[0][0]
 
 
-def local_files(recipe: dict[str, Any]) -> list[str]:
-    """Return the local files that a shareable recipe names, which must be placed next to the recipe."""
-    names = [item["path"] for key in _DATA for item in _items(recipe.get(key))]
-    others = "model.name", "model.chat_template", "train.continue_from", "objective.teacher"
-    names += [recipe.get(key, "") for key in others]
-    return [name for name in dict.fromkeys(names) if name.startswith("./")]
+def portable_recipes(run: Run) -> list[Recipe]:
+    """Return the recipes of a run's lineage, oldest first, and its own. No two of their files have one name."""
+    return with_portable_paths(local_recipes(run))[0]
 
 
-def relocate_files(recipe: dict[str, Any], folder: str) -> None:
-    """Rewrite a recipe's local data paths to point into a subfolder beside the recipe."""
+def with_portable_paths(recipes: Sequence[Recipe]) -> tuple[list[Recipe], dict[str, Path]]:
+    """Give each `LocalPath` in the recipes its name beside them. Also return the files to send, by those names."""
+    paths = [each for recipe in recipes for each in _local_paths(recipe)]
+    names = portable_names(paths)
 
-    def moved(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {**item, "path": moved(item["path"])}
-        return f"./{folder}/{item[2:]}" if item.startswith("./") else item
+    def named(path: Any) -> Any:
+        return names[path] + path.step if isinstance(path, LocalPath) else path
 
-    for key in recipe.keys() & _DATA:
-        recipe[key] = list(map(moved, recipe[key])) if isinstance(recipe[key], list) else moved(recipe[key])
+    return [_with_paths(recipe, named) for recipe in recipes], {names[each]: each.path for each in paths}
 
 
-def _shareable(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
-    values = {**values, **_places(values, record)}
+def local_recipes(run: Run) -> list[Recipe]:
+    """Return the recipes of a run's lineage, oldest first, and its own, with each local path as a `LocalPath`."""
+    recipes, later = [_local_recipe(run)], run
+    contents = dict.fromkeys(_local_paths(recipes[0], "data.path"), run.record.get("data_fingerprint"))
+    for entry in reversed(run.record.get("lineage") or []):
+        # The lineage has only the files' short names, which do not tell whether a later run read the same files.
+        recipe = apart = _in_a_folder_of_its_own(entry)
+        known = {key: recipes[0].get(key) for key in _CONTINUED_WITH if entry["relation"] == "continued"}
+        with suppress(InputError):
+            later = _earlier_run(later, entry)
+            known = _local_recipe(later)
+        recipe = recipe | {key: known[key] for key in PATH_KEYS if recipe.get(key) and known.get(key)}
+        content, data = entry.get("data_fingerprint"), list(_local_paths(recipe, "data.path"))
+        if content and any(contents.setdefault(each, content) != content for each in data):
+            # The file was replaced between the runs.
+            recipe |= {key: apart[key] for key in _DATA if key in apart}
+        recipes.insert(0, recipe)
+    return recipes
+
+
+def _earlier_run(later: Run, entry: dict[str, Any]) -> Run:
+    named = later.relocated(later.value("train.continue_from") or later.record["model"]["name"])
+    for name in (named, str(later.path.resolve().parent / entry["run"])):
+        if Run.exists(name) and (run := Run.open(name)).record["train_key"] == entry["train_key"]:
+            return run
+    raise InputError(f"The run {entry['run']} is gone.")
+
+
+def _in_a_folder_of_its_own(entry: dict[str, Any]) -> Recipe:
+    """Return an earlier run's recipe, with its files in a folder that is named after the run."""
+
+    def placed(name: str) -> Any:
+        if not name.startswith("./"):
+            return name
+        path, step = _without_step(Path("/", entry["train_key"][:8], entry["run"], name))
+        return LocalPath(path, kept=len(path.parts) - 2, step=step)
+
+    return _with_paths(by_key(entry["recipe"], Config), placed)
+
+
+def _local_recipe(run: Run) -> Recipe:
+    return _shareable(run.values, run.record, run.relocated)
+
+
+def _local_paths(recipe: Recipe, *keys: str) -> Iterator[LocalPath]:
+    items = (item["path"] for key in keys or PATH_KEYS for item in _items(recipe.get(key)))
+    return (each for each in items if isinstance(each, LocalPath))
+
+
+def _with_paths(recipe: Recipe, change: Callable[[Any], Any]) -> Recipe:
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(changed, value))
+        return {**value, "path": change(value["path"])} if isinstance(value, dict) else change(value)
+
+    return recipe | {key: changed(recipe[key]) for key in PATH_KEYS if recipe.get(key)}
+
+
+def _shareable(values: Recipe, record: RunRecord, relocated: Callable[[str], str]) -> Recipe:
+    values = {**values, **_places(values, record, relocated)}
     # Paging moves the optimizer's state and leaves its arithmetic alone.
     values["train.optimizer"] = values.get("train.optimizer", "adamw").removeprefix("paged_")
     if names_a_function(values.get("eval.score")):
@@ -92,13 +155,21 @@ def _shapes_the_result(key: str, values: dict[str, Any]) -> bool:
     return special.get(key, not is_of_this_machine and RUNTIME not in rules.shapes)
 
 
-def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
-    """Return the data and model paths in portable form: Hub repositories pinned to commits, local files as `./name`."""
+def _places(values: Recipe, record: RunRecord, relocated: Callable[[str], str]) -> Recipe:
+    """Return the data and model paths: Hub repositories pinned to commits, and local ones as a `LocalPath`."""
     model, commits = record.get("model"), record.get("data_commits") or {}
     started_in = Path(record.get("started_in", "."))
+    has_images_beside_it = bool(record.get("rows_with_images")) and not values.get("data.images_dir")
 
     def absolute(name: str) -> Path:
-        return Path(os.path.normpath((started_in / Path(name).expanduser()).absolute()))
+        path = (started_in / relocated(str(Path(name).expanduser()))).absolute()
+        # After a link, `..` leads elsewhere than it seems to. Other links keep their names, which tell the format.
+        up = max((at + 1 for at, part in enumerate(path.parts) if part == ".."), default=1)
+        return Path(*path.parts[:up]).resolve().joinpath(*path.parts[up:])
+
+    def local(name: str) -> LocalPath:
+        path, step = _without_step(absolute(name))
+        return LocalPath(path, step=step)
 
     def is_local(name: str) -> bool:
         if name in commits:
@@ -106,14 +177,11 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
         return name == values.get("data.images_dir") or not is_hub_id(name) or absolute(name).exists()
 
     def pinned_item(item: dict[str, Any]) -> dict[str, Any]:
-        if is_local(item["path"]):
-            return {**item, "path": short[absolute(item["path"])]}
-        commit = commits.get(item["path"])
-        return {**item, "revision": commit} if commit else item
+        if is_local(name := item["path"]):
+            return {**item, "path": LocalPath.of_data(absolute(name), has_images_beside_it=has_images_beside_it)}
+        return {**item, "revision": commits[name]} if commits.get(name) else item
 
-    names = [item["path"] for key in _DATA for item in _items(values.get(key))]
-    short = _short_names({absolute(name) for name in names if is_local(name)})
-    places: dict[str, Any] = {}
+    places: Recipe = {}
     for key in _DATA:
         items = [pinned_item(item) for item in _items(values.get(key))]
         if isinstance(values.get(key), str) and key == "data.path":
@@ -130,41 +198,26 @@ def _places(values: dict[str, Any], record: RunRecord) -> dict[str, Any]:
     if model and model.get("revision") and model.get("name") == name:
         places["model.revision"] = model["revision"]
     elif model or not is_hub_id(name) or absolute(name).exists():
-        places["model.name"] = f"./{absolute(name).name}"
+        places["model.name"] = local(name)
     if teacher := record.get("teacher"):
-        local = {"objective.teacher": f"./{absolute(teacher['name']).name}"}
-        places |= {"objective.teacher_revision": teacher["revision"]} if teacher["revision"] else local
+        key = "objective.teacher_revision" if teacher["revision"] else "objective.teacher"
+        places[key] = teacher["revision"] or local(teacher["name"])
     if (template := values.get("model.chat_template")) and is_template_file(template):
-        places["model.chat_template"] = f"./{absolute(template).name}"
+        places["model.chat_template"] = local(template)
     if earlier := values.get("train.continue_from"):
-        places["train.continue_from"] = f"./{absolute(earlier).name}"
+        places["train.continue_from"] = local(earlier)
     return places
 
 
+def _without_step(path: Path) -> tuple[Path, str]:
+    """Split RUN@STEP into the run's folder and the rest."""
+    found = None if path.exists() else re.fullmatch(r"(.+)(@\d+)", path.name)
+    return (path.with_name(found[1]), found[2]) if found else (path, "")
+
+
 def _items(paths: Any) -> list[dict[str, Any]]:
-    listed = [paths] if isinstance(paths, str) else paths or []
-    return [{"path": item} if isinstance(item, str) else item for item in listed]
-
-
-def _short_names(paths: set[Path]) -> dict[Path, str]:
-    """Shorten each path to `./` plus its shortest unique suffix. The `./` tells it apart from a Hub id."""
-
-    def own_parts(path: Path) -> int:
-        """Count the trailing path components to keep: the file name, or a glob's parts from its first wildcard."""
-        wild = (number for number, part in enumerate(path.parts) if set(part) & set("*?[") and not path.exists())
-        return len(path.parts) - next(wild, len(path.parts) - 1)
-
-    folders = {path.parts[: -own_parts(path)] for path in paths}
-    names = {}
-    for path in paths:
-        length = own_parts(path)
-        # Without its folder, a glob would match the other files too.
-        if len(folders) > 1 and set("".join(path.parts[-length:])) & set("*?["):
-            length += 1
-        while any(other != path and other.parts[-length:] == path.parts[-length:] for other in paths):
-            length += 1
-        names[path] = "/".join([".", *path.parts[1:][-length:]])
-    return names
+    listed = paths if isinstance(paths, list) else [paths] if paths else []
+    return [item if isinstance(item, dict) else {"path": item} for item in listed]
 
 
 def recipe_text(settings: dict[str, Any]) -> str:

@@ -38,6 +38,10 @@ def shared(pipeline, capsys):
     return share
 
 
+def needs(recipe):
+    return recipe.splitlines()[1].partition("beside it: ")[2].split(", ")
+
+
 def again(*more):
     return Run.of(ftpipe.run(["+recipe=shared.yaml", *HERE, *more]))
 
@@ -89,12 +93,28 @@ def test_one_file_and_one_command_rebuild_a_chained_and_continued_run(pipeline, 
     assert repeated.losses == third.losses and again().executed == []
 
 
-def test_an_earlier_run_s_file_of_the_same_name_is_kept_apart(pipeline, shared):
+@pytest.mark.parametrize(
+    ("change", "folder"),
+    [
+        ("none", "old"),
+        pytest.param("the earlier run is gone", "first", marks=pytest.mark.slow),
+        pytest.param("the file was replaced", "first", marks=pytest.mark.slow),
+    ],
+)
+def test_an_earlier_run_s_file_of_the_same_name_is_kept_apart(pipeline, shared, change, folder):
     earlier = write_rows(pipeline.folder / "old" / "data.jsonl", chat_rows(30))
-    pipeline.run(*HERE, "output=first", f"data.path={earlier}")
+    if change == "the file was replaced":
+        shutil.copy(earlier, pipeline.data)
+    pipeline.run(*HERE, "output=first", f"data.path={pipeline.data if change == 'the file was replaced' else earlier}")
+    write_rows(pipeline.data, chat_rows(40))
     second = pipeline.run(*HERE, "output=second", "model.name=first")
-    assert "./first/data.jsonl" in shared(second.path).splitlines()[1]
-    shutil.copytree(earlier.parent, "first")
+    if change == "the earlier run is gone":
+        shutil.rmtree("first")
+    needed = needs(shared(second.path))
+    shutil.copytree(earlier.parent, folder, dirs_exist_ok=True)
+    if change == "the earlier run is gone":
+        shutil.copytree(pipeline.model, Path(folder, pipeline.model.name))
+    assert {"./data.jsonl", f"./{folder}/data.jsonl"} <= {*needed} and all(map(os.path.exists, needed))
     assert again().losses == second.losses
 
 
