@@ -138,6 +138,9 @@ class MergedLayers:
         for key, inherited in list(self.values.items()):
             declared = SETTINGS[key if key in SETTINGS else key.rpartition(".")[0]]
             subject = None if inherited.layer.has_fixed_inputs else declared.rules.describes
+            # A recipe that sweeps the model or the data, and names none besides, means its settings for all of them.
+            if layer.is_recipe and inherited.origin == layer.origin and subject not in inherited.layer.values:
+                subject = None
             if layer.preset_of and inherited.layer.preset_of == layer.preset_of:
                 del self.values[key]
             elif subject in changed and key not in layer.values and inherited.value != declared.default:

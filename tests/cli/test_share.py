@@ -3,8 +3,10 @@
 import hashlib
 import json
 import os
+import random
 import re
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,7 @@ from ftpipe.cli.main import main
 from ftpipe.config.schema import SETTINGS
 from ftpipe.pipeline.setting_declarations import RUNTIME, by_key
 from ftpipe.runs.settings import Config
-from tests.support import Run, chat_rows, tiny_model, write_rows
+from tests.support import CHATML, Run, chat_rows, tiny_model, write_rows
 
 HERE = ["device=cpu", "device.precision=fp32", "device.threads=1", "device.fast_paths=false", "until=train"]
 
@@ -145,3 +147,106 @@ def test_a_hub_model_is_pinned_to_its_commit_and_an_unfinished_run_is_refused(pi
     assert main(["--cfg=job", "+recipe=shared.yaml"]) == 0
     assert yaml.safe_load(capsys.readouterr().out)["model"]["revision"] == "0123e5"
     assert main(["share", str(pipeline.run("until=tokenize", "seed=1").path)]) == 2
+
+
+def sent(run, capsys):
+    """Share a run, copy what that says to send into a new folder, and go there. Return the recipe and the message."""
+    capsys.readouterr()
+    assert main(["share", str(run)]) == 0
+    recipe, message = capsys.readouterr()
+    here, there = Path.cwd(), Path.cwd().with_name(f"{Path.cwd().name}-sent")
+    for each in re.search(r"Send (.*) with it", message)[1].split(" and "):
+        source, name = found.groups() if (found := re.fullmatch(r"(.*) \(as (.*)\)", each)) else (each, each)
+        (there / name).parent.mkdir(parents=True, exist_ok=True)
+        if Path(source).is_dir():
+            shutil.copytree(source, there / name, dirs_exist_ok=True)
+        else:
+            shutil.copy(source, there / name)
+    assert str(here.parent) not in recipe
+    os.chdir(there)
+    here.rename(here.with_name(f"{here.name}-gone"))
+    Path("shared.yaml").write_text(recipe, encoding="utf-8")
+    return recipe, message
+
+
+def keys_in(folder):
+    """The keys of every run in a folder, with the evaluation rows, which no key of training holds."""
+    records = [json.loads(each.read_text()) for each in Path(folder).glob("*/run.json")]
+    return {(each["train_key"], each["stages"]["tokenize"]["key"], *each["eval_data_fingerprint"]) for each in records}
+
+
+@pytest.fixture
+def project(pipeline):
+    (pipeline.folder / "project").mkdir()
+    os.chdir(pipeline.folder / "project")
+    return [*HERE, "train.max_steps=1", "train.batch_size=2", "train.lr=1e-3"]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
+def test_sharing_and_running_gives_the_same_keys_whatever_the_files_are_called(project, capsys, seed):
+    rng, numbers = random.Random(seed), count()
+    folders = ["", "a/", "A/", "b/", "a/b/", "b/a/"]
+    files = rng.sample([folder + name for folder in folders for name in ("rows.jsonl", "Rows.jsonl")], 7)
+    models = rng.sample([f"./{folder}{name}" for folder in folders for name in ("final", "Final")], 3)
+    templates = rng.sample([f"{folder}chat.jinja" for folder in folders], 2)
+
+    def rows():
+        start = 4 * next(numbers)
+        return write_rows(files.pop(), chat_rows(start + 4)[start:])
+
+    def data():
+        return rng.choice(["{0}", "[{0},{1}]", "[{{path:{0},weight:2}},{{path:{1},weight:1}}]"]).format(rows(), rows())
+
+    def model():
+        tiny_model(name := models.pop(), rms_norm_eps=10.0 ** -next(numbers))
+        return name
+
+    def template():
+        Path(name := templates.pop()).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{next(numbers)}{CHATML}")
+        return name
+
+    first = [*project, f"model.name={model()}", f"data.path={data()}", f"data.eval_path={rows()}"]
+    first += [f"model.chat_template={template()}", "objective=distill", f"objective.teacher={model()}"]
+    if seed % 3 == 0:
+        run = ftpipe.run(first)["path"]
+    elif seed % 3 == 1:
+        later = f"data.path={data()}", f"data.eval_path={rows()}", f"model.chat_template={template()}"
+        run = ftpipe.run([*project, f"model.name={ftpipe.run(first)['path']}", *later])["path"]
+    else:
+        key, other = rng.choice([("data.path", rows), ("model.name", model), ("model.chat_template", template)])
+        assert main(["-m", *(f"{line},{other()}" if line.startswith(f"{key}=") else line for line in first)]) == 0
+        run = "runs"
+    before = keys_in("runs")
+    assert "system prompt" not in sent(run, capsys)[1]
+    assert main(["+recipe=shared.yaml", *HERE]) == 0
+    assert keys_in("runs") == before and len(before) == min(seed % 3 + 1, 2)
+
+
+def test_a_sweep_keeps_its_files_and_its_texts_and_names_its_system_prompts(pipeline, project, capsys):
+    for folder, rows in {"a": 8, "b": 9}.items():
+        write_rows(f"{folder}/train.jsonl", chat_rows(rows))
+    swept = "data.path=a/train.jsonl,b/train.jsonl", r"data.system='Dear \${name} \\ 1',null"
+    assert main(["-m", *project, f"model.name={pipeline.model}", "data.eval_rows=0", *swept]) == 0
+    before = keys_in("runs")
+    recipe, message = sent("runs", capsys)
+    assert {"./a/train.jsonl", "./b/train.jsonl"} < {*needs(recipe)} and "holds a system prompt" in message
+    assert main(["+recipe=shared.yaml", *HERE]) == 0 and keys_in("runs") == before and len(before) == 4
+
+
+@pytest.mark.slow
+def test_a_run_as_the_teacher_or_as_a_swept_model_is_sent_as_its_folder(pipeline, project, capsys):
+    project += [f"data.path={write_rows('rows.jsonl', chat_rows(8))}", "data.eval_rows=2"]
+    shutil.copytree(pipeline.model, "base")
+    ftpipe.run([*project, "model.name=base", "output=do", "train.max_steps=3", "train.save_every=1", "data.system=Hi"])
+    assert main(["-m", *project, "model.name=base,do", "objective=distill", "objective.teacher=do@2"]) == 0
+    before = keys_in("runs")
+    recipe, _ = sent("runs", capsys)
+    assert {*needs(recipe)} == {"./base", "./do", "./rows.jsonl"} and "teacher: ./do@2" in recipe
+    assert main(["+recipe=shared.yaml", *HERE]) == 0 and keys_in("runs") == before and len(before) == 2
+
+
+def test_a_setting_that_follows_a_swept_one_is_not_dropped(pipeline, capsys):
+    swept = "method.rank=2,4", "method.alpha=${method.rank}", "train.max_steps=1"
+    assert main(["-m", *pipeline.overrides(*HERE, *swept)]) == 0
+    assert main(["share", "runs"]) == 2 and "The trials differ in method.alpha" in capsys.readouterr().err
