@@ -40,6 +40,7 @@ class EngineSettings:
         "The number of ranks on each node. Unset: one for each GPU, or 2 on a CPU.",
         RUNTIME,
         at_least=1,
+        at_most=256,
         needs=[_WITH_RANKS],
     )
     nodes: int = setting(1, "The number of machines that train together.", RUNTIME, at_least=1, needs=[_WITH_RANKS])

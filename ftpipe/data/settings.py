@@ -244,7 +244,12 @@ class DataSettings:
         "2026-01-01", "The date given to a chat template that prints today's date.", "tokenize", needs=[TEMPLATE_DATE]
     )
     workers: int | None = setting(
-        None, "The number of processes that tokenize. Unset: one per core.", RUNTIME, at_least=1, needs=[LINUX]
+        None,
+        "The number of processes that tokenize. Unset: one per core.",
+        RUNTIME,
+        at_least=1,
+        at_most=1024,
+        needs=[LINUX],
     )
 
     @property

@@ -66,7 +66,7 @@ class DeviceSettings:
         needs=[only_with("device.fast_paths", True), devices_taking("device.compile")],
     )
     threads: int | None = setting(
-        None, "The number of CPU threads. Unset: the tensor library's default.", RUNTIME, at_least=1
+        None, "The number of CPU threads. Unset: the tensor library's default.", RUNTIME, at_least=1, at_most=1024
     )
     cards: int | list[int] | None = setting(
         None,

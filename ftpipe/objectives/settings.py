@@ -119,7 +119,12 @@ class ObjectiveSettings:
         needs=_needs("target_tokens", _reward("length")),
     )
     samples: int = setting(
-        8, "The number of completions sampled for each prompt.", "train", at_least=2, needs=_needs("samples")
+        8,
+        "The number of completions sampled for each prompt.",
+        "train",
+        at_least=2,
+        at_most=1024,
+        needs=_needs("samples"),
     )
     temperature: float | None = setting(
         None,
@@ -133,6 +138,7 @@ class ObjectiveSettings:
         f"The most tokens in a completion. Unset: {MAX_NEW_TOKENS}.",
         "train",
         at_least=1,
+        at_most=131_072,
         needs=_needs("max_new_tokens", SAMPLED_ANSWERS),
     )
     averaging: Literal["dapo", "grpo", "dr_grpo"] = setting(

@@ -9,6 +9,7 @@ from ftpipe.pipeline.unused_settings import not_with, only_with
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import SCORERS
 from ftpipe.scorers.function import FunctionScorer, names_a_function
+from ftpipe.training.generation_options import MOST_NEW_TOKENS
 
 AUTO, NONE = "auto", "none"
 SCORE_NAMES = (AUTO, *SCORERS, NONE)
@@ -48,6 +49,7 @@ class EvalSettings:
         "The most tokens in a generated answer. Unset: 1.5 times the data's longest answer.",
         RUNTIME,
         at_least=1,
+        at_most=MOST_NEW_TOKENS,
         needs=[not_with("eval.score", NONE, "choice", because=", which writes no answers", fix="name another scorer")],
     )
 

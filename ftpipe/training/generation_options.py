@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ftpipe.data.sequences import Prompt
 
 Prompts = Sequence[Prompt]
+MOST_NEW_TOKENS = 1_000_000
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ class TrainSettings:
         "bound",
         "train",
         at_least=1,
+        at_most=65_536,
         excludes="train.batch_tokens",
     )
     batch_tokens: int | None = setting(
@@ -58,6 +59,7 @@ class TrainSettings:
         "Sets `train.batch_size` to the number of rows that hold about this many tokens, judging by a sample of them.",
         CONTENT,
         at_least=1,
+        at_most=100_000_000,
         excludes="train.batch_size",
     )
     shuffle: bool = setting(True, "Shuffle the rows, anew in each epoch.", "bound", "train")
