@@ -5,11 +5,12 @@ estimates its cost and provides it.
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
+from pathlib import Path
 from typing import Any, Generic, NamedTuple
 
 from ftpipe.backends.compatibility import check_base
@@ -27,10 +28,13 @@ from ftpipe.models.files import ModelFiles
 from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.models.settings import ModelSettings
 from ftpipe.objectives.distill import with_teacher
+from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count, duration
 from ftpipe.runs.chaining import model_of
 from ftpipe.runs.context import Context
+from ftpipe.runs.migrations import training_inputs
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Answered
 from ftpipe.scorers.rewards import RewardScorers, check_reward_settings, names_functions
@@ -95,6 +99,21 @@ class Handler(Generic[SomeNeed]):
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
         """Extend a cache key, so that changing the teacher, rewards or the like reruns training or evaluation."""
 
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """Return the digests of the teacher, the rewards or the like."""
+        inputs: dict[str, Any] = {}
+        self.add_to_key({}, inputs, is_evaluation=True)
+        return inputs
+
+    def differs_from(self, run: Run) -> bool:
+        """Return whether a run is known to have been trained with another teacher, other rewards or the like."""
+        trained_with = training_inputs(run.record, run.cache)
+        return any(trained_with.get(name, digest) != digest for name, digest in self.inputs.items())
+
+    def check_same_as(self, run: Run) -> None:
+        """Refuse to continue or evaluate a run if its teacher, its rewards or the like have been replaced."""
+
     def resident_bytes(self, setup: Setup, stats: ModelStats, ranks: int) -> dict[str, float]:
         """Estimate the extra bytes per rank that are held throughout training, such as a teacher's weights."""
         return {}
@@ -127,6 +146,10 @@ class Handler(Generic[SomeNeed]):
 
     def close(self) -> None:
         """Unload any extra models once the run has ended."""
+
+    def _check_continued_run(self) -> None:
+        if not self.context.opened_run and (run := self.context.data.resumed_run):
+            self.check_same_as(run)
 
 
 class ReferenceLogProbsHandler(Handler[ReferenceLogProbs]):
@@ -183,12 +206,32 @@ class RewardsHandler(Handler[Rewards]):
 
     def check(self) -> None:
         _ = self.scorers
+        self._check_continued_run()
 
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
         # The rewards' source takes the place of their paths, so moving a file reruns nothing.
         spec.pop("objective.rewards", None)
         if self.need.rewards:
             inputs["the rewards"] = self.scorers.identity
+            if imports := [each.imports for each in self.scorers.scorers.values() if each.imports]:
+                inputs["what the rewards import"] = imports
+
+    def check_same_as(self, run: Run) -> None:
+        def functions(rewards: Sequence[str], place: Callable[[str], str]) -> list[tuple[Path, str]]:
+            named = (each.rpartition(":") for each in rewards if ":" in each)
+            return [(user_path(place(file)).resolve(), name) for file, _, name in named]
+
+        rewards, own = self.need.rewards or [], run.value("objective.rewards") or []
+        files = functions(rewards, str)
+        # Other rewards are typed on purpose. Continuing with those is refused as any other changed setting is.
+        is_named_alike = len(rewards) == len(own) and files == functions(own, run.relocated)
+        if files and is_named_alike and self.differs_from(run):
+            raise InputError(
+                f"{' or '.join(dict.fromkeys(str(file) for file, _ in files))}, or a module that it imports, has "
+                f"changed since {run.path} was trained, so these are not that run's rewards. Restore it. To evaluate "
+                "with the new code, name a copy of the file in objective.rewards. To train with it, start from that "
+                f"run's result with model.name={run.path}."
+            )
 
     def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
         prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
@@ -264,6 +307,7 @@ class TeacherHandler(Handler[Teacher]):
                 f"  ftpipe predict {name} data.path=PROMPTS --out taught.jsonl\n"
                 f"  ftpipe model.name={context.config.model.name} data.path=taught.jsonl"
             )
+        self._check_continued_run()
 
     def check_for_eval(self) -> None:
         try:
@@ -277,6 +321,14 @@ class TeacherHandler(Handler[Teacher]):
     def add_to_key(self, spec: dict[str, Any], inputs: dict[str, Any], *, is_evaluation: bool) -> None:
         if self.need.name:
             inputs["the teacher"] = self.files.weights_digest
+
+    def check_same_as(self, run: Run) -> None:
+        if self.differs_from(run):
+            raise InputError(
+                f"objective.teacher={self.need.name} is no longer the model that taught {run.path}. Add "
+                "objective.teacher= with the original's place. To evaluate without the teacher, add objective=sft. To "
+                f"learn from this one, start from that run's result with model.name={run.path}."
+            )
 
     def record(self) -> dict[str, Any]:
         files = self.files

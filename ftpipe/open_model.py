@@ -18,13 +18,13 @@ from ftpipe.hardware.devices import BITSANDBYTES_DEVICES, FALLBACK
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.inference.loader import ModelSpec
 from ftpipe.methods.settings import FROZEN
-from ftpipe.models.files import ModelFiles
+from ftpipe.models.files import ModelFiles, watch_model
 from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.models.settings import ModelSettings
 from ftpipe.need_handlers import extra_models
-from ftpipe.pipeline.atomic_files import user_path
-from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.atomic_files import files_under, user_path
+from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.pipeline.unused_settings import enforce_command
 from ftpipe.reports.console import Display
@@ -32,14 +32,22 @@ from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, merge_config_of, model_of
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.run import Run, RunRecord
+from ftpipe.runs.run import TOKENIZER, Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import bound
 from ftpipe.stages.evaluation import training_labels
 from ftpipe.stages.export import export, probe_checkpoint
 from ftpipe.stages.preflight import check_exports, check_machine, check_model, check_precision, check_template
 from ftpipe.stages.prepare import prepare
-from ftpipe.training.checkpoints import TrainingState, copy_checkpoint, damage_to, read_state, with_joined_weights
+from ftpipe.training.checkpoints import (
+    STATE,
+    WEIGHTS,
+    TrainingState,
+    copy_checkpoint,
+    damage_to,
+    read_state,
+    with_joined_weights,
+)
 
 # The settings that every command can change, and those that only a plain model can.
 _ALWAYS_READ = ("device", "cache", "log_level", "model.name", "model.trust_remote_code")
@@ -104,6 +112,18 @@ class OpenModel:
             return KnownLabels()
 
 
+class _OpenedFolder(RunWriter):
+    """A writer for an opened run's results, which refuses once another run has taken that run's place."""
+
+    def __init__(self, path: Path, context: Context, record: RunRecord, step: int | None = None) -> None:
+        super().__init__(path, context.store.digests, context.reporter, record, step)
+        self.watch = context.model.watch
+
+    def publish(self, source: Path, name: str) -> None:
+        self.watch.check()
+        super().publish(source, name)
+
+
 @dataclass(frozen=True, kw_only=True)
 class OpenRun(OpenModel):
     """A training run's model at one checkpoint, with no weights loaded yet."""
@@ -113,8 +133,11 @@ class OpenRun(OpenModel):
 
     def export(self, destination: Path | None = None) -> None:
         """Export this checkpoint to `destination`, by default the run's export folder for this step."""
+        with self.run.watch.reading():
+            self._export(destination or self.run.export_folder)
+
+    def _export(self, destination: Path) -> None:
         context, state = self.context, read_state(self.checkpoint)
-        destination = destination or self.run.export_folder
         apart = None if destination == self.run.path else self._folder_apart(destination, state)
         folder = apart or self.run
         self._check_same_four_bits()
@@ -158,7 +181,7 @@ class OpenRun(OpenModel):
             training={"steps": state.step, "tokens": sum(line["tokens"] for line in state.history)},
             eval_loss={"before": None, "after": None},
         )
-        return RunWriter(path, self.context.store.digests, self.context.reporter, record)
+        return _OpenedFolder(path, self.context, record)
 
 
 @contextmanager
@@ -204,7 +227,8 @@ def open_run(
         composed = compose_for_inference(overrides, layer, needs_answers=needs_answers)
         config, display = composed.config, Display(composed.config.log_level)
         for note in composed.notes:
-            display.info(note)
+            # The run's own settings have had their effect, in training.
+            (display.debug if layer.origin in note else display.info)(note)
         with command_scope(config, run.path):
             opened = _open_checkpoint(run, checkpoint, config, display)
         with command_scope(config, run.path) if is_scoped else nullcontext():
@@ -233,7 +257,7 @@ def _held_checkpoint(run: Run) -> Iterator[Path]:
     if (checkpoint := run.checkpoint()).parent.suffix != ".partial":
         yield checkpoint
         return
-    with TemporaryDirectory(prefix=".", dir=run.path, ignore_cleanup_errors=True) as scratch:
+    with TemporaryDirectory(prefix=".", dir=run.path.absolute(), ignore_cleanup_errors=True) as scratch:
         try:
             copy_checkpoint(checkpoint, Path(scratch))
         except FileNotFoundError:
@@ -245,22 +269,34 @@ def _held_checkpoint(run: Run) -> Iterator[Path]:
 
 
 def _open_checkpoint(run: Run, checkpoint: Path, config: Config, reporter: Reporter) -> OpenRun:
-    context = _checked_context(config, reporter, run)
-    if damage := damage_to(checkpoint, context.store.digests):
-        raise InputError(
-            f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
+    """Open a run at a checkpoint. From here on, a change to its weights or its tokenizer stops the command."""
+    held = checkpoint.resolve()
+    run.watch = watch_model([held / WEIGHTS, held / STATE, *files_under(run.path.resolve() / TOKENIZER)])
+    with run.watch.reading():
+        # What was read before the watch began must belong to these files.
+        if Run(run.path).record.get("train_key") != run.record["train_key"]:
+            raise FtpipeError(f"{run.path} was replaced while it was being opened. Run the same command again.")
+        run.checkpoints()
+        context = _checked_context(config, reporter, run)
+        if damage := damage_to(checkpoint, context.store.digests):
+            raise InputError(
+                f"The checkpoint {checkpoint} is damaged ({damage}). Run the run's command again to repair it."
+            )
+        context = with_parent_merged(context)
+        folder = _OpenedFolder(run.path, context, run.record, run.step)
+        # Repeating the run's command may rewrite config.yaml.
+        folder.values, folder.tokenizer_folder = run.values, run.tokenizer_folder
+        return OpenRun(
+            name=str(run.path),
+            run=folder,
+            checkpoint=with_joined_weights(held, context.store),
+            prompt_format=replace(context.data.configured(run.prompt_format), watch=run.watch),
+            context=context,
         )
-    return OpenRun(
-        name=str(run.path),
-        run=RunWriter(run.path, context.store.digests, reporter, run.record, run.step),
-        checkpoint=with_joined_weights(checkpoint, context.store),
-        prompt_format=context.data.configured(run.prompt_format),
-        context=with_parent_merged(context),
-    )
 
 
 def _checked_context(config: Config, reporter: Reporter, run: Run | None = None) -> Context:
-    context = Context(config, reporter)
+    context = Context(config, reporter, opened_run=run)
     check_machine(context)
     if run:
         _check_same_model(context, run)
@@ -295,6 +331,7 @@ def with_extra_models_merged(context: Context) -> Context:
 def _with_merged(context: Context, name: str, files: ModelFiles) -> Context:
     if (run := Run.as_model(name)) is None:
         return context
+    digest = context.model.weights_digest
     if not is_merged(run, context.store):
         # With the lock, the trials of a sweep merge once.
         with RunWriter(run.export_folder, context.store.digests, context.reporter).working():
@@ -307,4 +344,10 @@ def _with_merged(context: Context, name: str, files: ModelFiles) -> Context:
                 except InputError as error:
                     raise cannot_merge(run, error) from None
     # A new context looks the model's files up again, and finds the merged ones.
-    return context if model_of(ModelSettings(name), context.store).folder == files.folder else replace(context)
+    merged = model_of(ModelSettings(name), context.store)
+    if merged.folder == files.folder and merged.watch.is_part_of(files.watch):
+        return context
+    renewed = replace(context)
+    if renewed.model.weights_digest != digest:
+        raise FtpipeError(f"{context.model.name} changed while {name} was being merged. Run the same command again.")
+    return renewed

@@ -1,8 +1,9 @@
 """Comparing a tuned model with its base model, on held-out or other rows: `ftpipe eval` and `Model.evaluate`."""
 
 import math
+import shlex
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from ftpipe.config.overrides import key_of, literal
 from ftpipe.config.recipe_safety import as_typed
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.column_detection import SPECIAL_KINDS
-from ftpipe.data.sources.data_paths import RemainingRows, dataset_items, with_test_split
+from ftpipe.data.sources.data_paths import RemainingRows, Source, dataset_items, with_test_split
 from ftpipe.images import check_held_out_unchanged
 from ftpipe.inference.evaluation import Evaluation, Scoring, evaluate, record_scores
 from ftpipe.need_handlers import handlers_of
@@ -38,6 +39,8 @@ from ftpipe.training.objective_needs import ReferenceLogProbs
 
 READS = ("data", "data_cache", "objective", "engine", "eval.score", "eval.regex", "eval.labels", "eval.max_new_tokens")
 _OF_THE_SCORER = ("eval.score", "eval.regex", "eval.labels")
+# Typing one of these asks for that teacher, whichever the run had.
+_OF_THE_TEACHER = {"objective.teacher", "objective.teacher_revision"}
 # Here the evaluation data is the only data.
 _SYNONYMS = {"data.eval_path": "data.path", "data.eval_split": "data.split"}
 _LARGEST_EXPONENT = 700
@@ -67,9 +70,14 @@ def evaluate_named(
     in_card: bool | None = None,
 ) -> Comparison:
     """Open the model or run called `name`, and evaluate it against its base model."""
-    lines = _completed_overrides(overrides, run, reporter)
-    with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
-        return compare_with_base(model, scorer, in_card=in_card)
+    # A run that the caller has opened before is opened again here, and must still be the same.
+    with run.watch.reading() if run else nullcontext():
+        lines = _completed_overrides(overrides, run, reporter)
+        with open_run(name, lines, READS) if run else open_model(name, lines, READS) as model:
+            if run:
+                run.watch.check()
+            with model.context.model.watch.reading():
+                return compare_with_base(model, scorer, in_card=in_card)
 
 
 def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card: bool | None = None) -> Comparison:
@@ -79,7 +87,7 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
     """
     settings, objective = model.context.config.eval, model.context.config.objective.build()
     data, rows_format = _other_rows(model) if _names_data(model.typed) else _held_out_rows(model)
-    scorer, scoring = scorer or model.context.scorer, None
+    is_from_python, scorer, scoring = bool(scorer), scorer or model.context.scorer, None
     if settings.is_on:
         # The training rows are searched for labels only if the scorer cannot do without.
         searches = scorer and scorer.ranks_labels
@@ -97,7 +105,14 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
         base, tuned = evaluate(runtime.base, rows, scoring), evaluate(loaded, rows, scoring)
 
     step = read_state(model.checkpoint).step if model.checkpoint else 0
-    scored_by = [scoring.scorer.identity if scoring else None, settings.max_new_tokens, settings.labels]
+    needs = [each.inputs for each in handlers_of(model.context) if has_loss and each.inputs]
+    scored_by: list[Any] = [scoring.scorer.identity if scoring else None, settings.max_new_tokens, settings.labels]
+    scored_by += needs
+    if scoring and scoring.scorer.imports:
+        scored_by.append(scoring.scorer.imports)
+    if is_from_python:
+        # A function may also read what its digest cannot show, such as a file or a server.
+        scored_by.append([base.scores, tuned.scores])
     # Unlike a cache key, this outlasts an upgrade, so that repeating an evaluation replaces it.
     content = [data.request.fingerprints + data.request.eval_fingerprints, data.rows.fingerprint()]
     key = digest_of([content, step, scored_by, model.context.config.objective.name, asdict(objective)])[:8]
@@ -108,11 +123,12 @@ def compare_with_base(model: OpenModel, scorer: Scorer | None = None, *, in_card
     if model.run:
         result["id"] = evaluation_id(model.run.record, result)
     if scoring:
+        model.context.model.watch.check()
         result |= record_scores(scoring, base, tuned, model.run.path if model.run else None, result["id"])
     result["in_card"] = bool(in_card)
     if isinstance(model, OpenRun):
         _store(model, result, in_card)
-    return Comparison(model, result, tuned.scores, _scores_key(scoring, settings), _loss_key(model, data))
+    return Comparison(model, result, tuned.scores, _scores_key(scoring, settings), _loss_key(model, data, needs))
 
 
 def _scores_key(scoring: Scoring | None, settings: EvalSettings) -> str:
@@ -121,7 +137,7 @@ def _scores_key(scoring: Scoring | None, settings: EvalSettings) -> str:
     return digest_of([scoring.scorer.identity, settings.max_new_tokens, [each.columns for each in scoring.questions]])
 
 
-def _loss_key(model: OpenModel, data: EvalData) -> str:
+def _loss_key(model: OpenModel, data: EvalData, needs: list[dict[str, Any]]) -> str:
     settings = model.context.config.objective
     objective = settings.build()
     rows = (data.rows.row(at) for at in range(len(data.rows)))
@@ -129,7 +145,7 @@ def _loss_key(model: OpenModel, data: EvalData) -> str:
     labels = [digest_of([each.ids[each.loss_mask].tolist() for each in row]) for row in rows]
     base = model.context.model.weights_digest if need_of(objective, ReferenceLogProbs) else None
     source = data.request.eval_fingerprints or data.request.fingerprints
-    return digest_of([source, labels, base, objective.metrics.settings_behind("loss", vars(settings))])
+    return digest_of([source, labels, base, needs, objective.metrics.settings_behind("loss", vars(settings))])
 
 
 def _completed_overrides(overrides: Sequence[str], run: Run | None, reporter: Reporter) -> list[str]:
@@ -174,6 +190,13 @@ def _can_measure_objective(model: OpenModel, *, has_score: bool) -> bool:
             model.context.reporter.info(advice)
             return False
         handler.check_for_eval()
+        if model.run and not _OF_THE_TEACHER.intersection(model.typed):
+            handler.check_same_as(model.run)
+        if model.run and handler.differs_from(model.run):
+            model.context.reporter.warn(
+                f"{model.name} was not trained with {next(iter(handler.inputs))} named here, so these figures cannot "
+                "be compared with its own."
+            )
     return True
 
 
@@ -258,19 +281,31 @@ def _request_for_held_out_rows(model: OpenModel) -> DataRequest:
     request = replace(model.context.data, max_rows=1, length_settings=None, scored_run=model.run, is_for_training=False)
     if not model.run:
         return request
-    record, sources = model.run.record, request.sources
+    record = model.run.record
     if (held_out := record["data"]["evaluation"]) and (held_out["truncated"] or "too_long" in held_out["dropped"]):
         request = replace(request, keeps_long_rows=True)
-    fingerprints = ([replace(each, row_kind=kind).fingerprint for each in sources] for kind in (None, *SPECIAL_KINDS))
-    if record["data_fingerprint"] not in fingerprints:
+    if changed := _changed_source(request.sources, record["data_fingerprint"]):
         raise InputError(
-            f"{sources[0].name} has changed since the run, so its held-out rows are no longer known. "
+            f"{changed} has changed since the run, so its held-out rows are no longer known. "
             "Name rows to evaluate on with data.path=."
+        )
+    if changed := _changed_source(request.eval_sources, record["eval_data_fingerprint"]):
+        raise InputError(
+            f"{changed} has changed since the run, so it no longer has the run's held-out rows. Restore it or, to "
+            f"evaluate on it as it is now, add {shlex.quote(f'data.path={literal(changed)}')}"
         )
     # If the base's tokenizer and template are sure to be those that training had, their tokens are cached.
     trained = record["stages"].get("tokenize")
     is_unchanged = trained and trained["key"] == tokenize_task(replace(model.context.data, resumed_run=model.run)).key
     return request if is_unchanged else _with_runs_tokenizer(request, model.run)
+
+
+def _changed_source(sources: Sequence[Source], recorded: Sequence[str]) -> str | None:
+    """Return the name of the first source whose fingerprint is not the one that a run recorded, if any."""
+    for source, then in zip(sources, recorded, strict=False):
+        if all(replace(source, row_kind=kind).fingerprint != then for kind in (None, *SPECIAL_KINDS)):
+            return source.name
+    return None
 
 
 def _request_for_other_rows(model: OpenModel) -> DataRequest:
@@ -305,4 +340,7 @@ def _request_for_other_rows(model: OpenModel) -> DataRequest:
 
 def _with_runs_tokenizer(request: DataRequest, run: Run) -> DataRequest:
     files = request.model.with_tokenizer(run.tokenizer_folder)
+    if request.processor and not files.other_processor:
+        # The images' tokens then come from the base's processor.
+        files = replace(files, tokenizer_digest=digest_of([files.tokenizer_digest, request.processor.digest]))
     return replace(request, model_settings=replace(request.model_settings, chat_template=None), model_files=files)

@@ -26,7 +26,7 @@ from ftpipe.models.files import ModelFiles, tokenizer_fingerprint
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
 from ftpipe.pipeline.atomic_files import read_json
 from ftpipe.pipeline.cache_store import Store, Task, Work
-from ftpipe.pipeline.digests import digest_of
+from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.unused_settings import enforce_facts
 
@@ -72,11 +72,13 @@ class PromptFormat:
     probe: Sequence[ProbeRow] = ()
     has_images: bool = False
 
-    # The current command sets these three. They are never read from a run folder.
+    # The current command sets these four. They are never read from a run folder.
     trust_remote_code: bool = False
     images: ImageSetup = field(default_factory=ImageSetup)
     # Caches the template's markup, so that parsing cached answers needs no transformers.
     store: Store | None = None
+    # The tokenizer is read when it is first needed, and must be the one that the command began with.
+    watch: Watch = field(default_factory=Watch, compare=False)
 
     @classmethod
     def from_run(cls, tokenizer_folder: Path, record: Mapping[str, Any], settings: Mapping[str, Any]) -> "PromptFormat":
@@ -102,18 +104,19 @@ class PromptFormat:
     def from_model(cls, files: ModelFiles, model: ModelSettings, data: DataSettings) -> "PromptFormat":
         """Build the prompt format of a model that was not trained by ftpipe, from its tokenizer and the settings."""
         template = chosen_template(model.chat_template)
+        own = (read_json(files.tokenizer_folder / "generation_config.json") or {}).get("eos_token_id")
 
         def build(work: Work) -> dict[str, Any]:
             is_chat = bool(template or load_tokenizer(files, model.trust_remote_code).chat_template)
             encoder, _ = open_encoder(files, model, template, data, MAX_ROW_BYTES, is_chat)
             encoder.tokenizer.save_pretrained(work.folder / "tokenizer")
             found = encoder.special_tokens(lambda rare: rare, has_conversations=is_chat, has_text=True)
-            own = (read_json(files.tokenizer_folder / "generation_config.json") or {}).get("eos_token_id")
             stops = [*found["stop_token_ids"], *([own] if isinstance(own, int) else own or [])]
             probe = encoder.vocabulary.encode(_PROBE_TEXT).ids
             return found | {"stop_token_ids": list(dict.fromkeys(stops)), "is_chat": is_chat, "probe": probe}
 
         inputs = {"the tokenizer": files.tokenizer_digest, "the chat template": template and digest_of(template)}
+        inputs["the stop tokens"] = own
         spec = {"data.template_args": data.template_args, "data.system": data.system}
         entry = files.store.get_or_build(Task("tokenizer", _VERSION, spec, inputs), build)
         return cls(
@@ -144,12 +147,19 @@ class PromptFormat:
         enforce_facts(settings, {CONVERSATIONS: self.is_chat, TEMPLATE_VARIABLES: read}, "data")
 
     def encode(
-        self, row: Conversation | Pretokenized, folder: str = ".", *, label: str | None = None, continues: bool = False
+        self,
+        row: Conversation | Pretokenized,
+        folder: str = ".",
+        *,
+        label: str | None = None,
+        continues: bool = False,
+        room: int | None = None,
     ) -> Prompt:
         """Tokenize a row as a prompt for generation. Image paths are relative to `folder`.
 
         Pass `continues` if the row extends the previous one, to avoid rereading its images. Pass a class `label` to end
         the prompt where that answer would begin in training, before any reasoning block that the template opens.
+        A prompt of more than `room` tokens may come back cut short, but still longer than that.
         """
         encoder = self._encoder
         if not continues:
@@ -163,9 +173,10 @@ class PromptFormat:
                 raise RowError(
                     "the row has several turns, a system prompt or an image, and this model only continues text"
                 )
-            return encoder.text_prompt(row.messages[0].text)
-        prompt = encoder.prompt(row)
-        labelled = self._with_answer(row, label) if label is not None else None
+            return encoder.text_prompt(row.messages[0].text, room)
+        prompt = encoder.prompt(row, room)
+        fits = room is None or len(prompt) <= room
+        labelled = self._with_answer(row, label) if label is not None and fits else None
         return labelled[0] if labelled else prompt
 
     def label_tokens(self, labels: Sequence[str]) -> tuple[tuple[int, ...], ...]:
@@ -207,6 +218,10 @@ class PromptFormat:
         return int(self._decoder.get_vocab_size())
 
     @property
+    def tokenizer(self) -> Any:
+        return self._encoder.tokenizer
+
+    @property
     def chat(self) -> ChatFormat:
         return self._encoder.chat
 
@@ -217,13 +232,15 @@ class PromptFormat:
             return ReplyFormat()
         if not self.store:
             return ReplyFormat.of(self.chat)
-        tokenizer = tokenizer_fingerprint(self.tokenizer_folder, self.store)
+        with self.watch.reading():
+            tokenizer = tokenizer_fingerprint(self.tokenizer_folder, self.store)
         question = ["reply format", _VERSION, tokenizer, self.template_args, self.template_date]
         return ReplyFormat(**self.store.memoize(question, lambda: asdict(ReplyFormat.of(self.chat))))
 
     @cached_property
     def _encoder(self) -> Encoder:
-        tokenizer = load_saved_tokenizer(self.tokenizer_folder, self.trust_remote_code)
+        with self.watch.reading():
+            tokenizer = load_saved_tokenizer(self.tokenizer_folder, self.trust_remote_code)
         names = "system", "template_args", "template_date", "control_tokens"
         settings = DataSettings(**{name: getattr(self, name) for name in names})
         # Of the other labellings, only this one changes an answer's tokens.
@@ -234,7 +251,8 @@ class PromptFormat:
     def _decoder(self) -> Any:
         from tokenizers import Tokenizer
 
-        return Tokenizer.from_file(str(self.tokenizer_folder / "tokenizer.json"))
+        with self.watch.reading():
+            return Tokenizer.from_file(str(self.tokenizer_folder / "tokenizer.json"))
 
     def _with_answer(self, history: Conversation, answer: str) -> tuple[Prompt, list[int]] | None:
         answered = with_answer(history, Message.of("assistant", answer))

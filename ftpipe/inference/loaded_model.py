@@ -6,7 +6,7 @@ looked up by the hash of each row, whichever block holds it.
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
@@ -241,7 +241,8 @@ class LoadedModel:
                 if reason and reason not in loader.printed_reasons:
                     loader.printed_reasons.add(reason)
                     spec.reporter.info(f"  This model answers in plain batches, which is slower: {reason}.")
-                return backend.generate(prompts, replace(sampling, at_once=loader.answers_at_once), seeds, report)
+                with self._unchanged():
+                    return backend.generate(prompts, replace(sampling, at_once=loader.answers_at_once), seeds, report)
             except OutOfMemory:
                 if min(loader.answers_at_once, len(prompts)) == 1:
                     raise FtpipeError(
@@ -311,21 +312,28 @@ class LoadedModel:
             own["held in fp32"] = model.holds_base_in_fp32
         if self.checkpoint:
             own |= model.method_key
-        weights = [model.files.weights_digest, self.loader.weights_digest(self.checkpoint)]
+        with self._unchanged():
+            weights = [model.files.weights_digest, self.loader.weights_digest(self.checkpoint)]
+            images = {"the image processor": processor.digest} if (processor := model.processor) else {}
         # Chat tokens beyond the vocabulary add rows to the embeddings.
         identity = {"weights": weights, "chat tokens": model.prompt_format.chat_token_ids}
-        return Task(kind, VERSION, own | spec, inputs | identity)
+        return Task(kind, VERSION, own | spec, inputs | identity | images)
 
     @contextmanager
     def progress(self, label: str, total: int, done: int = 0) -> Iterator[OnRows]:
-        """Show a progress bar that starts at `done` rows, and yield a callback that takes the total finished since."""
-        with self.spec.reporter.progress(label, total, done) as bar:
+        """Score rows under a progress bar that starts at `done`. Yield a callback for the total finished since."""
+        with self.spec.reporter.progress(label, total, done) as bar, self._unchanged():
 
             def on_rows(further: float) -> None:
                 bar.update(done + further)
                 self.check()
 
             yield on_rows
+
+    def _unchanged(self) -> AbstractContextManager[None]:
+        """Raise after the `with` block, before its result can be cached, if one of the model's files has changed."""
+        # Loaded weights can still be mapped from their files, and the processor is read with the first image.
+        return nullcontext() if self.is_live else self.spec.files.watch.reading()
 
 
 def _answered(prompt: Prompt, answer: Sequence[int]) -> TokenSequence:

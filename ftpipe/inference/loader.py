@@ -98,6 +98,10 @@ class ModelSpec:
         return replace(self, prompt_format=replace(self.prompt_format, longest=longest, has_images=has_images))
 
     @property
+    def processor(self) -> ProcessorFiles | None:
+        return ProcessorFiles.of(self.files, self.max_pixels, self.trust_remote_code)
+
+    @property
     def holds_base_in_fp32(self) -> bool:
         return self.settings.master_weights and not self.method.freezes_base
 
@@ -141,7 +145,8 @@ class ModelLoader:
         elif needs_fast_paths and self._unchecked_paths:
             self._check(self._backend, self._job(), needs_fast_paths=True)
         if checkpoint and wanted != self._weights:
-            self.backend.restore(checkpoint)
+            with self.spec.files.watch.reading():
+                self.backend.restore(checkpoint)
             self._weights = wanted
         return self.backend
 
@@ -163,7 +168,8 @@ class ModelLoader:
         self._weights = self.weights_digest(checkpoint)
 
     def weights_digest(self, checkpoint: Path | None) -> str | None:
-        return self.spec.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None
+        with self.spec.files.watch.reading():
+            return self.spec.store.digests.of(checkpoint / WEIGHTS) if checkpoint else None
 
     def oom_retry(self) -> OomRetry:
         spec = self.spec
@@ -204,7 +210,8 @@ class ModelLoader:
         opened: list[Backend] = []
 
         def open_with(folder: Path) -> dict[str, Any]:
-            opened.append(open_backend(replace(job, method_cache=folder.absolute()), self.workers))
+            with self.spec.files.watch.reading():
+                opened.append(open_backend(replace(job, method_cache=folder.absolute()), self.workers))
             return {}
 
         spec = {"method.targets": sorted(job.method.targets or []), "held in fp32": job.settings.master_weights}
@@ -268,7 +275,7 @@ class ModelLoader:
             kept_as=spec.files.weights_digest if training and training.keeps_base and not self.workers else None,
             is_teacher=spec.is_teacher,
             has_images=prompt_format.has_images,
-            processor=ProcessorFiles.of(spec.files, spec.max_pixels, spec.trust_remote_code),
+            processor=spec.processor,
         )
         base = [VERSION, spec.files.weights_digest, spec.holds_base_in_fp32]
         return replace(job, features=features_folder(job, base, spec.store))

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import re
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -48,9 +49,11 @@ class ModelFiles:
     tokenizer_digest: str
     store: Store
     result: RunResult | None = None
-    # Notices if a local folder's files change during the run.
+    # Notices if local files change under a command: the model's, and those of a run that was opened on it.
     watch: Watch = field(default_factory=Watch)
     other_tokenizer: Path | None = None
+    # The folder in which a run saved the image processor, if that is used in place of the model's own.
+    other_processor: Path | None = None
     # Whether its only weights are .bin files.
     is_pickled: bool = False
 
@@ -104,6 +107,11 @@ class ModelFiles:
         """Download the weights if they are missing, and return the model's folder."""
         assert not self.result or self.folder == self.result.merged_folder, "a run's result is merged first"
         self.refuse_pickled()
+        if not self.commit and (adapter := self.folder / "adapter_config.json").exists():
+            raise InputError(
+                f"model.name={self.name} holds an adapter beside its weights. transformers would add it to them, and "
+                f"other programs would not. Move {adapter} out of the folder, or merge the adapter first."
+            )
         if self.commit and not has_weights(self.folder):
             with reporter.progress(f"downloading {self.name}"):
                 _download(self.name, self.commit, [_WEIGHT_FILES])
@@ -136,14 +144,23 @@ def find_model(settings: ModelSettings, store: Store) -> ModelFiles:
     else:
         raise InputError(f"model.name={settings.name} is not a folder (looked in {Path.cwd()}) and not a Hub id.")
     small, read = tokenizer_files(folder, paths)
-    watched = filter(Path.is_file, [*read, folder / "config.json", *weight_files(folder)])
-    watch, config = Watch([] if commit else list(watched)), _read_config(folder, settings)
+    watch = Watch() if commit else watch_model([*read, folder / "config.json", *weight_files(folder)])
+    config = _read_config(folder, settings)
     # A local folder may gain files such as notes.txt, which must change no key.
     tokenizer = fingerprint(small if commit else read, store)
     # The model's type picks the tokenizer's class where the tokenizer's own files name none.
     digest = digest_of([tokenizer, config["model_type"]])
     is_pickled = any(map(_PICKLED_WEIGHTS.fullmatch, listed)) and not {*listed} & {*_SAFE_WEIGHTS}
     return ModelFiles(name, commit, folder, config, digest, store, watch=watch, is_pickled=is_pickled)
+
+
+def watch_model(paths: Iterable[Path]) -> Watch:
+    """Watch those of a model's or a run's files that exist."""
+    return Watch(
+        [path for path in paths if path.is_file()],
+        "changed while it was being read, so ftpipe stops rather than mix two models. Once the files are in place, "
+        "run the same command again or, in Python, call ftpipe.load again.",
+    )
 
 
 def tokenizer_files(folder: Path, paths: list[Path] | None = None) -> tuple[list[Path], list[Path]]:

@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,9 +15,11 @@ import numpy as np
 
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.atomic_files import clone, read_json, write_json
+from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, first_line
 
 _OWN_FILE, _JOINT_FILE = "preprocessor_config.json", "processor_config.json"
+_CLASS = "processor_class"
 _OF_THE_TEXT = ("input_ids", "attention_mask")
 # Only the size decides an image's tokens, so they are found without the slow parts of processing.
 _QUICKLY = {"do_rescale": False, "do_normalize": False, "resample": 0}
@@ -37,14 +39,33 @@ class ProcessorFiles:
     @classmethod
     def of(cls, model: ModelFiles, max_pixels: int | None, trust_remote_code: bool) -> "ProcessorFiles | None":
         """Return a model's processor files, or None for a text-only model."""
-        has_vision = model.config.get("vision_config")
-        return cls(model.name, model.folder, model.config, max_pixels, trust_remote_code) if has_vision else None
+        folder, has_vision = model.other_processor or model.folder, model.config.get("vision_config")
+        return cls(model.name, folder, model.config, max_pixels, trust_remote_code) if has_vision else None
+
+    @classmethod
+    def saved_in(cls, folder: Path, model: ModelFiles, max_pixels: int | None) -> "ProcessorFiles | None":
+        """Return the processor that a run with this pixel limit saved in its tokenizer's folder, if it had images."""
+        saved = cls(model.name, folder, model.config, max_pixels)
+        return saved if saved._own else None
+
+    @property
+    def digest(self) -> str:
+        """Identify how images are processed, for cache keys. A run's saved copy has its original's digest."""
+        return digest_of([self._joint.get(_CLASS) or self._own.get(_CLASS), self._content])
+
+    def is_like(self, saved: "ProcessorFiles") -> bool:
+        """Return whether this processor, under a saved one's pixel limit, treats images as that one does."""
+        return replace(self, max_pixels=saved.max_pixels)._content == saved._content
+
+    @property
+    def loads_alone(self) -> bool:
+        """Return whether these files load without the model's config.json and its code."""
+        return "image_processor_type" in self._own and "auto_map" not in self._own | self._joint
 
     @property
     def settings(self) -> dict[str, Any]:
         """Return the image processor's settings, with `data.max_pixels` applied."""
-        own = self._joint.get("image_processor") or read_json(self.folder / _OWN_FILE)
-        if not own:
+        if not (own := self._own):
             raise InputError(f"model.name={self.name} has no {_OWN_FILE}, which says how it takes images. Add it.")
         return limited(own, self.max_pixels, self.name) if self.max_pixels else dict(own)
 
@@ -53,7 +74,7 @@ class ProcessorFiles:
         for path in self.folder.glob("*processor_config.json"):
             clone(path, folder / path.name)
         # Without a config.json beside it, as in an adapter, nothing else names the class.
-        write_json(folder / _OWN_FILE, {"processor_class": self.class_name, **self.settings})
+        write_json(folder / _OWN_FILE, {_CLASS: self.class_name, **self.settings})
         if "image_processor" in self._joint:
             write_json(folder / _JOINT_FILE, {**self._joint, "image_processor": self.settings})
 
@@ -61,12 +82,42 @@ class ProcessorFiles:
     def class_name(self) -> str | None:
         from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-        named = self._joint.get("processor_class") or self.settings.get("processor_class")
+        named = self._joint.get(_CLASS) or self.settings.get(_CLASS)
         return named or PROCESSOR_MAPPING_NAMES.get(self.config["model_type"])
 
     @property
     def _joint(self) -> dict[str, Any]:
         return read_json(self.folder / _JOINT_FILE) or {}
+
+    @property
+    def _own(self) -> dict[str, Any]:
+        return self._joint.get("image_processor") or read_json(self.folder / _OWN_FILE) or {}
+
+    @property
+    def _content(self) -> list[Settings]:
+        """Return the settings of both files, without the class's name, which saving fills in."""
+        files = self._joint, self.settings if self._own else {}
+        return [{key: each[key] for key in each.keys() - {_CLASS, "image_processor"}} for each in files]
+
+
+def with_saved_processor(model: ModelFiles, saved: ProcessorFiles | None, max_pixels: int | None) -> ModelFiles:
+    """Return a run's base model, set to process images as the run did, but under the limit `max_pixels`."""
+    if not saved:
+        return model
+    # The saved copy has the run's limit built in.
+    if saved.loads_alone and (max_pixels or math.inf) <= (saved.max_pixels or math.inf):
+        return replace(model, other_processor=saved.folder)
+    check_processor_is_like(model, saved)
+    return model
+
+
+def check_processor_is_like(model: ModelFiles, saved: ProcessorFiles) -> None:
+    """Refuse a model whose image processor has been edited since a run saved it."""
+    if (own := ProcessorFiles.of(model, None, trust_remote_code=False)) and not own.is_like(saved):
+        raise InputError(
+            f"The image processor in {own.folder} is no longer the one that {saved.folder.parent} was trained with. "
+            f"Restore its {_OWN_FILE} and {_JOINT_FILE}. The run's copies are in {saved.folder}."
+        )
 
 
 class Processor:

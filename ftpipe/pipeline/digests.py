@@ -17,6 +17,10 @@ from ftpipe.pipeline.errors import FtpipeError
 # Smaller files are hashed faster than they are looked up.
 _REMEMBER_FROM_BYTES = 1 << 18
 _SECOND = 10**9
+_WHILE_READING = (
+    "changed while it was being read, so nothing of that reading is stored. "
+    "Run the same command again once the file is saved."
+)
 
 
 def digest_of(value: Any) -> str:
@@ -85,25 +89,33 @@ def write_hashed(path: Path, content: Iterable[Any]) -> str:
 class Watch:
     """Detects changes to input files. Create it before the files are hashed, and check it after each read."""
 
-    def __init__(self, paths: Sequence[Path] = ()) -> None:
+    def __init__(self, paths: Sequence[Path] = (), problem: str = _WHILE_READING) -> None:
+        """Note the files' state. `problem` follows a changed file's path in the error."""
         stats = {path: path.stat() for path in paths}
         self._stamps = {path: [stat.st_ino, *_stamp(stat)] for path, stat in stats.items()}
+        self._problems = dict.fromkeys(paths, problem)
         for stat in stats.values():
             _wait_for_next_tick(stat)
+
+    def __or__(self, other: "Watch") -> "Watch":
+        both = Watch()
+        both._stamps, both._problems = self._stamps | other._stamps, self._problems | other._problems
+        return both
 
     @property
     def digest(self) -> str:
         """Return a digest of the files' inodes, sizes and times, which changes when any of the files does."""
         return digest_of(list(self._stamps.values()))
 
+    def is_part_of(self, other: "Watch") -> bool:
+        """Return whether `other` watches all of these files too, and found them in the same state."""
+        return all(other._stamps.get(path) == stamp for path, stamp in self._stamps.items())
+
     def check(self, only: Path | None = None) -> None:
         for path in self._stamps.keys() & {only} if only else self._stamps:
             stat = path.stat() if path.exists() else None
             if not stat or [stat.st_ino, *_stamp(stat)] != self._stamps[path]:
-                raise FtpipeError(
-                    f"{path} changed while it was being read, so nothing of that reading is stored. "
-                    "Run the same command again once the file is saved."
-                )
+                raise FtpipeError(f"{path} {self._problems[path]}")
 
     @contextmanager
     def reading(self, only: Path | None = None) -> Iterator[None]:

@@ -11,16 +11,17 @@ from ftpipe.exporters.settings import ExportSettings
 from ftpipe.hardware.devices import DEVICES, FALLBACK
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
-from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint
+from ftpipe.models.files import ModelFiles, RunResult, find_model, tokenizer_fingerprint, watch_model, weight_files
+from ftpipe.models.image_processor import with_saved_processor
 from ftpipe.models.quantization import unquantized
 from ftpipe.models.settings import HUB_MODEL, ModelSettings
-from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.atomic_files import files_under, read_json
 from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import nested, settings_of
 from ftpipe.pipeline.unused_settings import enforce_facts
-from ftpipe.runs.run import Run
+from ftpipe.runs.run import TOKENIZER, Run
 from ftpipe.runs.settings import Config
 from ftpipe.training.checkpoints import WEIGHTS, digest_of_parts, recorded_digests
 
@@ -37,8 +38,10 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
         settings, {HUB_MODEL: False}, "model", model=f"the run {run.path}, of which RUN@STEP picks a checkpoint"
     )
     digest = digest_of([run.record["train_key"], _source_of(run)])
-    tokenizer, merged = run.tokenizer_folder, _merged_folder(run)
-    folder, config = merged, read_json(merged / "config.json")
+    merged = _merged_folder(run)
+    # Its tokenizer is checked against run.json after the watch has begun.
+    watch = watch_model([*files_under(run.path.resolve() / TOKENIZER), merged / "config.json", *weight_files(merged)])
+    tokenizer, folder, config = run.tokenizer_folder, merged, read_json(merged / "config.json")
     if config is None:
         try:
             base = model_of(replace(settings, name=run.model_name, revision=run.record["model"]["revision"]), store)
@@ -46,7 +49,8 @@ def model_of(settings: ModelSettings, store: Store) -> ModelFiles:
             raise cannot_merge(run, error) from None
         folder, config = base.folder, unquantized(base.config)
     result = RunResult(digest, tokenizer, merged)
-    return ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result)
+    files = ModelFiles(run.name, None, folder, config, tokenizer_fingerprint(tokenizer, store), store, result, watch)
+    return with_saved_processor(files, run.saved_processor(files), run.value("data.max_pixels"))
 
 
 def chaining_folder(run: Run) -> Path:

@@ -22,7 +22,7 @@ from ftpipe.exporters.merged import MergedFormat
 from ftpipe.hardware.selection import Device, choose_device, family_that_overflows_fp16, set_environment
 from ftpipe.methods.settings import four_bit_format_of
 from ftpipe.models.files import ModelFiles
-from ftpipe.models.image_processor import ProcessorFiles
+from ftpipe.models.image_processor import ProcessorFiles, with_saved_processor
 from ftpipe.models.library_setup import fewer_collections, quiet_libraries
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.models.settings import ModelSettings
@@ -77,6 +77,8 @@ class DataRequest:
     resumed_run: Run | None = None
     # The finished run that is evaluated. Its held-out rows are kept too, and no row that it trained on is scored.
     scored_run: Run | None = None
+    # The run whose model the command has opened. Its files are watched, and its image processor is used.
+    opened_run: Run | None = None
     # False where the rows are only evaluated.
     is_for_training: bool = True
     # Whether data.max_length holds for raw text only. What a run could not train on must still count in its score.
@@ -104,7 +106,13 @@ class DataRequest:
 
     @cached_property
     def model(self) -> ModelFiles:
-        return self.model_files or model_of(self.model_settings, self.store)
+        if self.model_files:
+            return self.model_files
+        base = model_of(self.model_settings, self.store)
+        if not (run := self.opened_run):
+            return base
+        base = replace(base, watch=run.watch | base.watch)
+        return with_saved_processor(base, run.saved_processor(base), self.data.max_pixels)
 
     @cached_property
     def earlier_run(self) -> Run | None:
@@ -171,6 +179,8 @@ class Context:
     given: frozenset[str] = frozenset()
     # The stored run that the command means, as it was before the command. See `stages/run_identity.py`.
     same_run: Run | None = None
+    # The run whose model the command has opened, to answer with, evaluate or export.
+    opened_run: Run | None = None
     # Whether this is a trial of a sweep over the run's length.
     is_length_swept: bool = False
     # The command's `train` settings, until rules have filled in the open ones. See `stages/chosen_settings.py`.
@@ -198,6 +208,7 @@ class Context:
         continued = Run.open(train.continue_from) if train.continue_from and Run.exists(train.continue_from) else None
         return DataRequest(
             resumed_run=self.same_run or continued,
+            opened_run=self.opened_run,
             # Trials can be ranked only on the same rows.
             evaluates_all=self.is_length_swept,
             data=config.data,

@@ -7,6 +7,7 @@ from typing import Any
 from ftpipe.data.probe_rows import probe_of
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokens.shards import ShardRows
+from ftpipe.models.image_processor import check_processor_is_like
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import Reporter, count
@@ -99,6 +100,8 @@ class Continuation:
             )
         if context.model.weights_digest != record["model"]["digest"]:
             raise InputError(f"model.name={config.model.name} is not the model that {run.path} was trained from.")
+        if processor := run.saved_processor(context.model):
+            check_processor_is_like(context.model, processor)
         if context.data.fingerprints != record["data_fingerprint"]:
             raise InputError(
                 f"The data has changed since {run.path}, so its place in the rows is lost. Name the original with "

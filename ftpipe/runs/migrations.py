@@ -8,8 +8,10 @@ tokenizer such a run had, so this module can also compute their cache keys. A ru
 keeps that key permanently.
 """
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice, permutations
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from typing import Any
 from ftpipe.models.experts import may_have_experts
 from ftpipe.models.files import ModelFiles, fingerprint, tokenizer_files
 from ftpipe.pipeline.atomic_files import read_json
-from ftpipe.pipeline.cache_store import Store
+from ftpipe.pipeline.cache_store import MANIFEST, Store
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import by_key, nested, settings_of, spec_of
@@ -52,6 +54,8 @@ _RATES = {"dpo": (2e-5, 1e-6), "kto": (2e-5, 1e-6), "grpo": (1e-5, 1e-6)}
 # A shared sweep and an inline recipe have no `expect`. They are known by pinning settings that users seldom write.
 _PINNED_BY_SHARE = ("data.template_date", "data.broken_rows", "train.adam_epsilon", "train.router_loss")
 _FIGURES = ("loss", "reward", "score")
+# Earlier runs did not record what their rewards and their scorer import.
+_LATER_INPUTS = ("what the rewards import", "what the scorer imports")
 _UNKEYED_AT_DEFAULT = [f"objective.{name}" for name in ("samples", "averaging", "mask_cut_off", "top_k", "on_policy")]
 
 
@@ -116,6 +120,28 @@ def evaluation_id(record: Mapping[str, Any], result: Values) -> str:
     return str(next((each["id"] for each in record.get("evaluations", []) if is_repeated(each)), result["key"]))
 
 
+def has_history_of(run_metrics: Path, checkpoint_metrics: Path) -> bool:
+    """Return whether a run logged the step that a checkpoint ends with, or may have.
+
+    The first release recorded no digests of its checkpoints.
+    """
+    with suppress(OSError, ValueError, LookupError):
+        last = json.loads(checkpoint_metrics.read_bytes().splitlines()[-1])
+        logged = map(json.loads, run_metrics.read_bytes().splitlines()[last["step"] - 1 :][:1])
+        return any(all(repr(each.get(key)) == repr(last.get(key)) for key in ("loss", "lr")) for each in logged)
+    return True
+
+
+def training_inputs(record: Mapping[str, Any], cache: Path | None) -> Values:
+    """Return the digests of what a run was trained with, such as its teacher and rewards, as far as they are known."""
+    if identity := record.get("identity"):
+        return dict(identity["inputs"])
+    # Of a released run's rewards, only its cache has a digest.
+    manifest = read_json(cache / "train" / record["train_key"] / MANIFEST) if cache else None
+    teacher = {"the teacher": record["teacher"]["digest"]} if "teacher" in record else {}
+    return {**(manifest or {}).get("task", {}).get("inputs", {}), **teacher}
+
+
 def saved_settings(
     record: Mapping[str, Any], read_values: Callable[[], Values], current: Values, model: ModelFiles
 ) -> tuple[Values, frozenset[str]] | None:
@@ -140,8 +166,7 @@ def assumed_settings(current: Values, model: ModelFiles) -> Values:
     unset["data.max_length"] = current["data.max_length"] or model.within_context(_MAX_LENGTH)
     if current["data.overflow"] in (None, "stop"):
         unset["data.overflow"] = "turns"
-    if "method.legacy_targets" in current:
-        unset["method.legacy_targets"] = True
+    unset |= {key: True for key in ("method.legacy_targets", "objective.legacy_weights") if key in current}
     return current | unset | ({"train.epochs": None} if current["train.max_steps"] else {})
 
 
@@ -170,6 +195,7 @@ def _derived_identity(record: Mapping[str, Any], values: Values, model: ModelFil
         "data.merge_labels": False,
         "data.test_rows": "train",
         "method.legacy_targets": True,
+        "objective.legacy_weights": True,
         # True in the first release, and false in the second.
         "method.legacy_experts": values.get("method.legacy_experts"),
     }
@@ -215,7 +241,8 @@ class CommandInputs:
     def are_those_of(self, record: Mapping[str, Any], settings: Values) -> bool:
         """Return whether a stored run had the same data, tokenizer, model and code as the current command."""
         if "identity" in record:
-            return bool(record["identity"]["inputs"] == self._inputs)
+            unknown = {name: each for name, each in self._inputs.items() if name in _LATER_INPUTS}
+            return bool(unknown | record["identity"]["inputs"] == self._inputs)
         keys = self.released_train_keys(settings.get("method", {}), record.get("rows_with_images", {}))
         return record["train_key"] in keys
 

@@ -16,13 +16,19 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.row_checks import DataCheck
 from ftpipe.exporters.format import ExportRecord
 from ftpipe.methods.settings import four_bit_format_of
+from ftpipe.models.files import ModelFiles, tokenizer_files
 from ftpipe.models.hub import is_hub_id
+from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.atomic_files import read_json, user_path, write_json
+from ftpipe.pipeline.digests import Watch
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.pipeline.setting_declarations import by_key, nested
-from ftpipe.runs.migrations import migrate_record, migrate_settings
+from ftpipe.runs.migrations import has_history_of, migrate_record, migrate_settings
 from ftpipe.runs.settings import Config
+from ftpipe.training.checkpoints import HISTORY, STATE
+from ftpipe.training.evaluation import fair_limit
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective_metrics import ByRow
 
 if TYPE_CHECKING:
@@ -103,6 +109,17 @@ class ChosenSetting(TypedDict):
     reason: str
 
 
+class KnownAnswer(TypedDict):
+    """A held-out question and the exported step's answer, by which a server is checked."""
+
+    # The text of the prompt's last message, and a digest of the whole prompt's tokens.
+    question: str
+    prompt: str
+    answer: str
+    # The start of the answer that rounding is unlikely to change, as `ReplyFormat.letters` gives it.
+    sure: str
+
+
 class RunRecord(TypedDict, total=False):
     """The schema of run.json. It is public, so fields may be added but never removed.
 
@@ -176,6 +193,7 @@ class RunRecord(TypedDict, total=False):
     # What the objective does with these rows, such as how it weighs them.
     objective_note: str
     answers: list[dict[str, Any]]
+    known_answers: list[KnownAnswer]
     # "matches" or "differs", for each thing that was compared with a shared run.
     reproduction: dict[str, str] | None
 
@@ -198,6 +216,8 @@ class Run:
         self.record = _read_record(path) if record is None else record
         # None stands for the step that the run exported.
         self.step = step
+        # Once a command has opened the run's model: notices if the files that make up that model change.
+        self.watch = Watch()
 
     @classmethod
     def open(cls, name: str) -> "Run":
@@ -283,6 +303,20 @@ class Run:
         return model["name"] if model["revision"] else self.relocated(model["name"])
 
     @property
+    def held_labels(self) -> list[str]:
+        """Return the labels that answers are held to: a classifier's, unless its score is that of free answers."""
+        scoring = self.record.get("scoring")
+        return self.record.get("labels", []) if not scoring or scoring.get("ranks_labels", False) else []
+
+    @property
+    def most_new_tokens(self) -> int:
+        """Return a limit on new tokens that leaves room for any answer that the run was trained on or scored with."""
+        if not (tokens := self.record["tokens"])["is_chat"]:
+            return Sampling.max_new_tokens
+        given = [self.value(key) or 0 for key in ("objective.max_new_tokens", "eval.max_new_tokens")]
+        return max(Sampling.max_new_tokens, fair_limit(tokens["longest"]), *given)
+
+    @property
     def four_bit_format(self) -> FourBitFormat | None:
         return four_bit_format_of(self.value("method.name"), self.record["device"])
 
@@ -348,13 +382,26 @@ class Run:
         if not (self.path / TOKENIZER / "tokenizer.json").is_file():
             raise InputError(f"{self.path} has lost its {TOKENIZER}/ folder. Run its command again to restore it.")
         self._refuse_edits(TOKENIZER)
+        written = {self.path / name for name in self.record.get("written", {}) if name.startswith(f"{TOKENIZER}/")}
+        for path in sorted(written):
+            if not path.is_file():
+                raise InputError(f"{self.path} has lost {path}. Run its command again to restore it.")
+        for path in tokenizer_files(self.path / TOKENIZER)[1] if written else ():
+            if path not in written:
+                raise InputError(f"{path} was added after training, and may change the run's prompts. Move it away.")
         return self.path.resolve() / TOKENIZER
+
+    def saved_processor(self, base: ModelFiles) -> ProcessorFiles | None:
+        """Return the image processor that the run was trained with, or None if its rows had no images."""
+        if not self.record.get("rows_with_images"):
+            return None
+        return ProcessorFiles.saved_in(self.tokenizer_folder, base, self.value("data.max_pixels"))
 
     def _refuse_edits(self, part: str) -> None:
         """Raise if the user has edited this file or folder since ftpipe wrote it."""
         for name, digest in self.record.get("written", {}).items():
             is_wanted = name.partition("/")[0] == part and (self.path / name).is_file()
-            if is_wanted and hashlib.sha256((self.path / name).read_bytes()).hexdigest() != digest:
+            if is_wanted and _sha256(self.path / name) != digest:
                 raise InputError(
                     f"{self.path / name} was edited, so it no longer says how the run was trained. Undo the edit, or "
                     "run the run's command again, which restores it. To use other settings, type them as overrides."
@@ -371,8 +418,22 @@ class Run:
     def checkpoints(self) -> dict[int, Path]:
         """Map each step to its checkpoint folder, looking in both the run folder and the cache."""
         cached = (self.cache / "train").glob(f"{self.record['train_key']}*/step-*") if self.cache else ()
+        for name in filter(self.has_foreign_checkpoint, (BEST, CHECKPOINT)):
+            raise InputError(
+                f"The checkpoint {self.path / name} is damaged, or is another run's. Move it away, and run this run's "
+                "command again, which restores its own."
+            )
         folders = [*cached, self.path / BEST, self.path / CHECKPOINT]
-        return {state["step"]: each for each in folders if (state := read_json(each / "state.json"))}
+        return {state["step"]: each for each in folders if (state := read_json(each / STATE))}
+
+    def has_foreign_checkpoint(self, name: str) -> bool:
+        """Return whether the folder `name` holds a checkpoint that this run did not write there."""
+        if not read_json(state := self.path / name / STATE):
+            return False
+        # state.json has the digests of the checkpoint's other files.
+        if written := self.record.get("written", {}).get(f"{name}/{STATE}"):
+            return _sha256(state) != written
+        return not has_history_of(self.path / METRICS, self.path / name / HISTORY)
 
     def checkpoint(self, step: int | None = None) -> Path:
         """Return the checkpoint folder for a step, by default the step named in RUN@STEP or the exported step."""
@@ -393,6 +454,7 @@ class Run:
     @contextmanager
     def changing(self) -> Iterator[RunRecord]:
         """Lock run.json, yield the record as it is on disk now, and write it back after the block."""
+        self.watch.check()
         (self.path / LOCKS).mkdir(parents=True, exist_ok=True)
         with FileLock(self.path / LOCKS / "record"):
             self.record = _read_record(self.path) or self.record
@@ -415,6 +477,10 @@ def _read_record(folder: Path) -> RunRecord:
     return cast(RunRecord, migrate_record(record) if record.get("format") == FORMAT else record)
 
 
+def _sha256(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
 def _parse_config(text: str) -> dict[str, Any]:
     return dict(yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
@@ -428,4 +494,4 @@ def _step_in(part: Path) -> int | None:
     """Return the training step of a checkpoint folder or a per-step export folder, or None for other folders."""
     if match := _STEP_FOLDER.fullmatch(part.name):
         return int(match[1])
-    return (read_json(part / "state.json") or {}).get("step")
+    return (read_json(part / STATE) or {}).get("step")

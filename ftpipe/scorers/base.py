@@ -45,6 +45,11 @@ class Scorer(ABC):
         """Return a string for cache keys that differs between any two scorers that may score differently."""
         return str(self)
 
+    @property
+    def imports(self) -> dict[str, str]:
+        """Return the digest of each of the user's modules that it imports. Keys hold these beside `identity`."""
+        return {}
+
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
         """Say whether to pick this scorer for data with these reference answers, where the user names none."""

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -20,6 +20,10 @@ from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.scorers.base import Answered, Scorer, Scores
+from ftpipe.scorers.code_digests import callable_digest, imported_files
+
+# The digest that each module beside a function's file had when this process last imported it.
+_IMPORTED: dict[str, str] = {}
 
 
 def names_a_function(value: Any) -> bool:
@@ -30,10 +34,11 @@ def names_a_function(value: Any) -> bool:
 class FunctionScorer(Scorer):
     function: Callable[..., Any]
     name: str
-    # The hash of the function's file, or of its bytecode if it was passed in from Python.
+    # The hash of the function's file, or of its code and values if it was passed in from Python.
     digest: str
     # What error messages call the function: "scorer" or "reward".
     role: str = "scorer"
+    imported: dict[str, str] = field(default_factory=dict, compare=False)
 
     needs_reference = False
 
@@ -48,7 +53,8 @@ class FunctionScorer(Scorer):
             raise InputError(
                 f"Cannot read the {role}'s file {file} (looked from {Path.cwd()}): {error.strerror}."
             ) from None
-        digest = digest_of(source.hex())
+        digest, imported = digest_of(source.hex()), imported_files(path)
+        _forget_outdated(imported)
         module = ModuleType(f"ftpipe_scorer_{digest[:16]}")
         # Dataclasses look their module up, and the file may import its neighbours.
         module.__file__, sys.modules[module.__name__] = str(path), module
@@ -61,13 +67,11 @@ class FunctionScorer(Scorer):
         functions = {key: each for key, each in vars(module).items() if callable(each)}
         if name not in functions:
             raise InputError(f"{file} has no function {name}.{did_you_mean(name, functions)}")
-        return cls(functions[name], f"{path.name}:{name}", digest, role)
+        return cls(functions[name], f"{path.name}:{name}", digest, role, imported)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "FunctionScorer":
-        code = getattr(function, "__code__", None)
-        name = getattr(function, "__name__", type(function).__name__)
-        return cls(function, name, digest_of(code and [code.co_code.hex(), code.co_names]))
+        return cls(function, getattr(function, "__name__", type(function).__name__), callable_digest(function))
 
     def __str__(self) -> str:
         return self.name
@@ -75,6 +79,10 @@ class FunctionScorer(Scorer):
     @property
     def identity(self) -> str:
         return f"{self.name.rpartition(':')[2]} {self.digest[:16]}"
+
+    @property
+    def imports(self) -> dict[str, str]:
+        return self.imported
 
     def scores(self, answers: Sequence[Answered]) -> Scores:
         arguments = self._arguments(answers)
@@ -132,6 +140,14 @@ class FunctionScorer(Scorer):
                 f"The {self.role} {self} returned {value!r:.60}{self._place}. Return a finite number or None for each."
             )
         return None if math.isnan(value) else float(value)
+
+
+def _forget_outdated(imported: dict[str, str]) -> None:
+    """Have modules imported afresh if one was edited, or has a namesake that another function's file imported."""
+    if any(_IMPORTED.get(name, digest) != digest for name, digest in imported.items()):
+        for name in imported:
+            sys.modules.pop(name, None)
+    _IMPORTED.update(imported)
 
 
 def _completion(answer: Answered) -> str | list[MessageDict]:

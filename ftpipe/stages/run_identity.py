@@ -163,6 +163,8 @@ def _key_parts(context: Context) -> tuple[Values, Values]:
         handler.add_to_key(spec, inputs, is_evaluation=False)
     if config.train.is_steered_by_evaluation and config.eval.by_score:
         inputs["the scorer"] = context.scorer.identity if context.scorer else config.eval.score
+        if context.scorer and context.scorer.imports:
+            inputs["what the scorer imports"] = context.scorer.imports
     if origin := Continuation.of(config):
         inputs["the run that it continues"] = origin.digest
     return spec, inputs

@@ -131,7 +131,8 @@ class Trainer:
         )
         if checkpoints.newest() is None:
             for name in (BEST, CHECKPOINT):
-                checkpoints.adopt(self.monitor.folder.path / name)
+                if not self.monitor.folder.has_foreign_checkpoint(name):
+                    checkpoints.adopt(self.monitor.folder.path / name)
         if checkpoints.newest() is None and self.origin:
             self.origin.copy_checkpoints(context.config, checkpoints)
         return checkpoints
@@ -212,8 +213,8 @@ def peek_training(context: Context) -> tuple[CacheState, str]:
 
 def saved_step(context: Context) -> int:
     """Return the last step of this training that has a checkpoint in the cache or the run folder, or 0."""
-    task, folder = train_task(context), folder_for(context)
+    task, run = train_task(context), Run(folder_for(context))
     saved = list((context.store.root / task.kind).glob(f"{task.key}*/step-*"))
-    if Run(folder).record.get("train_key") == task.key:
-        saved.append(folder / CHECKPOINT)
+    if run.record.get("train_key") == task.key and not run.has_foreign_checkpoint(CHECKPOINT):
+        saved.append(run.path / CHECKPOINT)
     return max((state["step"] for each in saved if (state := read_json(each / "state.json"))), default=0)

@@ -19,7 +19,7 @@ import numpy as np
 from ftpipe.models.safetensors_writer import TYPES, header_of
 from ftpipe.pipeline.atomic_files import clone, files_under, read_json, remove, replacing, write_json
 from ftpipe.pipeline.cache_store import Store, Task, Work
-from ftpipe.pipeline.digests import Digests, digest_of, write_hashed
+from ftpipe.pipeline.digests import Digests, Watch, digest_of, write_hashed
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.progress import Reporter, duration
 from ftpipe.training.backend import Backend
@@ -183,7 +183,8 @@ def with_joined_weights(folder: Path, store: Store) -> Path:
         return folder
 
     def build(work: Work) -> dict[str, Any]:
-        copy_checkpoint(folder, work.folder)
+        with Watch(files_under(folder)).reading():
+            copy_checkpoint(folder, work.folder)
         join_weights(work.folder, store.digests)
         return {}
 
