@@ -371,6 +371,8 @@ def _resolve(merged: MergedLayers) -> dict[str, Any]:
         raise InputError(
             f"Cannot fill in {error.full_key}: {first_line(error)}. To keep ${{ as plain text, write \\${{."
         ) from None
+    except RecursionError:
+        raise InputError("Cannot fill in a setting whose ${...} are nested so deeply. Write its value out.") from None
 
 
 def _resolve_var_paths(merged: MergedLayers, key: str, value: Any) -> Any:

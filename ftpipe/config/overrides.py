@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from os import PathLike, fspath
 from typing import Any
 
@@ -12,7 +13,8 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ftpipe.config.other_trainer_names import equivalent_of
-from ftpipe.config.schema import LINKS, setting_for, takes_text
+from ftpipe.config.recipe_lookup import DEEPEST, MAX_BYTES, MOST_VALUES, interpolates_too_deeply
+from ftpipe.config.schema import LINKS, setting_for, shortened, takes_text
 from ftpipe.pipeline.errors import InputError, first_line
 from ftpipe.pipeline.setting_declarations import shown
 from ftpipe.runs.shared_recipe import escaped
@@ -21,6 +23,7 @@ COMMAND_LINE = "on the command line"
 _TAKE_PATHS = ("data.path", "data.eval_path", "data.images_dir", "recipe", *LINKS)
 _THROUGH_LINKS = re.compile(rf"([+~]*)((?:(?:{'|'.join(map(re.escape, LINKS))})\.)+)")
 _KEEP_THEIR_TYPE = ("data.filter.", "data.template_args.")
+_QUOTED = re.compile(r"""'(?:\\.|[^'\\])*'?|"(?:\\.|[^"\\])*"?""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -87,14 +90,23 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
             "+recipe=quickstart. Put quotes around a value that holds spaces. See ftpipe --help."
         )
     is_text = key == "recipe" or takes_text(key)
+    if len(line) > MAX_BYTES:
+        raise InputError(f"The value of {key[:100]} is over 1 MB. Is it data? That goes in a file, named by data.path.")
+    if interpolates_too_deeply(text):
+        raise InputError(f"The value of {key} is nested over {DEEPEST} levels deep. Check each ${{ in it.")
+    if excess := _excess_in(text):
+        # Prose has commas too, and brackets that never close.
+        if is_text and not text.startswith(("[", "{")):
+            return _as_text(line, parser)
+        raise InputError(f"The value of {key} {excess}.")
     try:
         parsed = parser.parse_override(line)
-    except HydraException as error:
+    except (HydraException, ValueError, OverflowError) as error:
         _refuse_foreign_name(key)
         if not is_text or (key in _TAKE_PATHS and text.startswith("[") and text.endswith("]")):
             raise InputError(
-                f"Cannot read {line}: {first_line(error)}. Inside a list or mapping, quote each value that holds "
-                """spaces, accents or punctuation: "data.path=['año 1.jsonl','b=2.jsonl']"."""
+                f"Cannot read {shortened(line)}: {first_line(error)}. Inside a list or mapping, quote each value that "
+                """holds spaces, accents or punctuation: "data.path=['año 1.jsonl','b=2.jsonl']"."""
             ) from None
         return _as_text(line, parser)
     if parsed.is_sweep_override():
@@ -110,6 +122,16 @@ def _parse(line: str, parser: OverridesParser, sweep: bool) -> ParsedOverride:
     if is_text and equals and _was_reinterpreted(key, text, parsed.value(), sweep):
         return _as_text(line, parser)
     return ParsedOverride(key, line, parsed)
+
+
+def _excess_in(value: str) -> str:
+    """Say how a value is too large for Hydra's parser, which would overflow its stack or take minutes."""
+    marks = re.findall(r"[][(){},]", _QUOTED.sub("", value))
+    if marks.count(",") >= MOST_VALUES:
+        return f"has over {MOST_VALUES:,} items. Give fewer; for many files, name their folder or a glob"
+    if max(accumulate((mark in "[({") - (mark in "])}") for mark in marks), default=0) > DEEPEST:
+        return f"is nested over {DEEPEST} levels deep. Check its brackets"
+    return ""
 
 
 def _refuse_foreign_name(key: str) -> None:

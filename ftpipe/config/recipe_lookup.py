@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin, urlsplit
@@ -12,13 +12,14 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ftpipe.config import RECIPES
-from ftpipe.config.schema import ABOUT
+from ftpipe.config.schema import ABOUT, refuse_huge_integers
 from ftpipe.pipeline.atomic_files import user_path
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 
 SUFFIXES = (".yaml", ".yml")
 DEEPEST = 30
 MAX_BYTES = 1 << 20
+MOST_VALUES = 10_000
 _SECONDS, _MOST_REDIRECTS = 30.0, 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
@@ -74,11 +75,8 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
         raise InputError(f"The recipe {place} is over 1 MB. Is it a data file? Those go in data.path.")
     try:
         text = _decoded(content)
-        if is_too_deep(text):
-            raise InputError(f"The recipe {place} is nested over {DEEPEST} levels deep. Check its brackets.")
-        # Nested aliases can expand to gigabytes.
-        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)):
-            raise InputError(f"The recipe {place} uses a YAML alias (*name). Use ${{vars.name}} to repeat a value.")
+        if excess := _excess_in(text):
+            raise InputError(f"The recipe {place} {excess}.")
         tree = OmegaConf.to_container(OmegaConf.create(text), resolve=False)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -89,20 +87,41 @@ def parse_recipe(content: bytes, place: object) -> dict[Any, Any]:
         raise InputError(f"The recipe {place} must be a mapping of settings, such as 'train: {{lr: 1e-4}}'.")
     if not tree:
         raise InputError(f"The recipe {place} is empty, so the run would train the defaults. Check the file.")
+    refuse_huge_integers(tree, f"in recipe {place}")
     return tree
+
+
+def _excess_in(text: str) -> str:
+    """Say why YAML would take minutes or gigabytes to load, having read no more of it than that takes."""
+    values = 0
+    for event, depth in _events(text):
+        values += isinstance(event, yaml.NodeEvent)
+        if depth > DEEPEST or (isinstance(event, yaml.ScalarEvent) and interpolates_too_deeply(event.value)):
+            return f"is nested over {DEEPEST} levels deep. Check its brackets"
+        if isinstance(event, yaml.AliasEvent):
+            return "uses a YAML alias (*name). Use ${vars.name} to repeat a value"
+        if values > MOST_VALUES:
+            return f"holds over {MOST_VALUES:,} keys and values. Is it a data file? Those go in data.path"
+    return ""
+
+
+def interpolates_too_deeply(text: str) -> bool:
+    return any(part.count("${") > DEEPEST for part in text.split("}"))
 
 
 def is_too_deep(content: str | bytes) -> bool:
     """Return whether YAML is nested too deeply to load, which would take the parser minutes."""
+    return any(depth > DEEPEST for _, depth in _events(content))
+
+
+def _events(content: str | bytes) -> Iterator[tuple[yaml.Event, int]]:
     depth = 0
     for event in yaml.parse(content, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             depth += 1
         elif isinstance(event, yaml.CollectionEndEvent):
             depth -= 1
-        if depth > DEEPEST:
-            return True
-    return False
+        yield event, depth
 
 
 def checked_about(about: Any, origin: str) -> dict[str, str]:

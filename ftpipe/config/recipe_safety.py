@@ -72,7 +72,7 @@ def refuse_local_files(key: str, value: Any, origin: str) -> None:
 
 
 def check_vars_of_recipes(merged: MergedLayers) -> None:
-    """Raise if a recipe's `vars.*` value would control a command-line-only setting, or would expand past 1 MB."""
+    """Raise if a recipe's `vars.*` value would control a command-line-only setting, or any would expand past 1 MB."""
     for key, held in merged.values.items():
         if key in SETTINGS and not SETTINGS[key].rules.in_recipes:
             for var in _vars_behind(merged, key):
@@ -93,7 +93,7 @@ def check_vars_of_recipes(merged: MergedLayers) -> None:
 
     for key, held in merged.values.items():
         try:
-            is_too_long = held.layer.is_recipe and length(key) > _LONGEST_VALUE
+            is_too_long = length(key) > _LONGEST_VALUE
         except RecursionError:
             is_too_long = True
         if is_too_long:

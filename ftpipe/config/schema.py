@@ -26,6 +26,9 @@ LINKS = {"model.recipe": "model.name", "train.continue_recipe": "train.continue_
 ABOUT = {"purpose": "What the recipe trains, in a line.", "memory": "The memory that it needs, such as 12 GB."}
 SWEEPER, SWEEPERS = "hydra/sweeper", ("basic", "search")
 
+# As many as a 64-bit integer has, such as an id in data.filter.
+_MOST_DIGITS = 20
+_LONGEST_SHOWN = 200
 _NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false", NoneType: "null"}
 Schema = dict[str, Any]
 _TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", NoneType: "null"}
@@ -112,7 +115,8 @@ def takes_text(key: str) -> bool:
 
 def checked(declared: Setting, value: Any, origin: str) -> Any:
     """Check a value's type and range. Return it in the declared type, so that 1 and 1.0 give the same cache key."""
-    where = f"{declared.key}={shown(value)} ({origin})"
+    refuse_huge_integers(value, origin, declared.key)
+    where = f"{declared.key}={shortened(shown(value))} ({origin})"
     try:
         value = _convert(value, declared.type)
     except _Mismatch:
@@ -124,6 +128,23 @@ def checked(declared: Setting, value: Any, origin: str) -> Any:
     if value == []:
         raise InputError(f"{where} is an empty list. Name at least one item, or leave it unset.")
     return value
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}…"
+
+
+def refuse_huge_integers(value: Any, origin: str, key: str = "") -> None:
+    """Raise for a whole number that may be too long to print, or to turn into a float."""
+    if isinstance(value, dict):
+        refuse_huge_integers(list(value), origin, key or "A key")
+        for name, item in value.items():
+            refuse_huge_integers(item, origin, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            refuse_huge_integers(item, origin, key)
+    elif type(value) is int and abs(value) >= 10**_MOST_DIGITS:
+        raise InputError(f"{key} ({origin}) holds a number of over {_MOST_DIGITS} digits. Give a smaller one.")
 
 
 def describe(annotation: Any) -> str:
@@ -168,7 +189,7 @@ def _convert(value: Any, annotation: Any) -> Any:
         if origin is dict and isinstance(value, dict):
             return {_convert(name, str): _convert(item, arguments[1]) for name, item in value.items()}
         if type(value) in (int, float) and option in (int, float):
-            if math.isfinite(value) and (option is float or value == int(value)):
+            if math.isfinite(value) and (option is float or (value == int(value) and abs(value) < 10**_MOST_DIGITS)):
                 return option(value)
         elif type(value) is option:
             return value

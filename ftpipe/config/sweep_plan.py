@@ -4,20 +4,22 @@ import math
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, RangeSweep
 
 from ftpipe.config.compose import Composed, compose, for_hydra, merge, recipes_in, vars_used
 from ftpipe.config.hydra_app import HydraApp, combinations
 from ftpipe.config.layer_merge import Layer
 from ftpipe.config.overrides import COMMAND_LINE, ParsedOverride, parse_overrides, quoted
 from ftpipe.config.recipe_layers import open_sweep, swept_keys
+from ftpipe.config.schema import shortened
 from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.hardware.selection import choose_device, usable_cores
 from ftpipe.hardware.settings import ONE_TRIAL_AT_A_TIME
@@ -26,11 +28,12 @@ from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.setting_declarations import Condition, value_of
 from ftpipe.pipeline.unused_settings import enforce_facts, refusal
+from ftpipe.reports.console import Display
 from ftpipe.runs.settings import Config
 
 # Hydra's default folders interpolate values that only a running job has.
 _UNUSED_FOLDER = "hydra.sweep.dir=.", "hydra.sweep.subdir=."
-_MOST_TRIALS = 10_000
+_MOST_TRIALS, _CHECKED_SILENTLY = 1000, 100
 # Parallel trials on a CPU by default. It is low since each holds its own model in main memory.
 _ON_A_CPU = 2
 _RANK_BY_SCORE = (
@@ -86,6 +89,7 @@ class Sweep:
     halving: int | None
     # The parent of the trials' folders.
     folder: Path
+    caches: set[Path]
     # The held-out figure that a search optimizes. It is "" if the settings allow none, and then `warning` says why.
     figure: str
     warning: str
@@ -119,9 +123,14 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
         raise InputError("hydra.sweeper.params belongs in a recipe. Here, type the values to sweep as overrides.")
 
     grid = [_extremes(app, override, is_search) for override in ours]
-    if math.prod(map(_size, grid)) > _MOST_TRIALS or sweeper.get("n_trials", 0) > _MOST_TRIALS:
-        raise InputError(f"This sweep has over {_MOST_TRIALS:,} trials. Try fewer values, or hydra/sweeper=search.")
+    if sweeper.get("n_trials", 0) > _MOST_TRIALS:
+        raise InputError(f"This search has over {_MOST_TRIALS:,} trials. Lower hydra.sweeper.n_trials.")
+    if math.prod(map(_size, grid)) > _MOST_TRIALS:
+        fix = "" if is_search else ", or hydra/sweeper=search"
+        raise InputError(f"This sweep's values combine to over {_MOST_TRIALS:,} trials. Try fewer values{fix}.")
     trials, excused = combinations(grid), set[str]()
+    if len(trials) > _CHECKED_SILENTLY:
+        Display().info(f"Checking the settings of {len(trials):,} trials.")
     for trial in trials:
         merged = merge(app, trial, of_recipe)
         idle = merged.inapplicable() | {key for key in merged.values if key.startswith("vars.")}
@@ -149,6 +158,7 @@ def plan_sweep(app: HydraApp, lines: Sequence[str]) -> Sweep:
         is_search=is_search,
         halving=configs[0].sweep.halving,
         folder=folder,
+        caches={user_path(config.cache).absolute() for config in configs if config.cache},
         figure=figure,
         warning=warning,
     )
@@ -180,7 +190,11 @@ def _recipe_sweeps(app: HydraApp, typed: list[ParsedOverride]) -> dict[str, str]
 def _size(override: Override) -> int:
     if not override.is_sweep_override():
         return 1
-    return sum(1 for _ in islice(override.sweep_iterator(), _MOST_TRIALS + 1))
+    # Hydra lists a whole range in order to shuffle it.
+    values = cast(RangeSweep, override.value()).range() if override.is_range_sweep() else override.sweep_iterator()
+    if not (size := sum(1 for _ in islice(values, _MOST_TRIALS + 1))):
+        raise InputError(f"{override.input_line} gives no value to try. Check its ends and its step, or its pattern.")
+    return size
 
 
 def _check_ranking(trials: list[Config], is_search: bool) -> None:
@@ -205,15 +219,27 @@ def _require_held_out_loss(subject: str, trials: list[Config]) -> None:
 def _extremes(app: HydraApp, override: ParsedOverride, is_search: bool) -> Override:
     """Replace a hyperparameter search's range with its two endpoints, so that only those need validating."""
     parsed, values = override.parsed, override.value
+    if parsed.is_range_sweep() and not (values.step and all(map(_is_finite, (values.start, values.stop, values.step)))):
+        raise InputError(
+            f"{shortened(override.line)} has no end. A range takes finite numbers, and a step other than 0."
+        )
     if parsed.is_interval_sweep() and not is_search:
         raise InputError(
             f"{override.line} is not a list of values. Write them out, use range(start,stop,step), "
             "or let Optuna pick some with hydra/sweeper=search."
         )
-    if parsed.is_interval_sweep() or (is_search and parsed.is_range_sweep()):
+    # A search picks from a shuffled range as from a list.
+    if parsed.is_interval_sweep() or (is_search and parsed.is_range_sweep() and not values.shuffle):
         end = values.end if parsed.is_interval_sweep() else values.stop
+        if values.start > end:
+            raise InputError(f"{shortened(override.line)} gives no value to try. Put the lower end first.")
         return app.parser.parse_override(f"{parsed.get_key_element()}={values.start},{end}")
     return parsed
+
+
+def _is_finite(number: float) -> bool:
+    # math.isfinite fails on an integer that no float can hold.
+    return abs(number) <= sys.float_info.max
 
 
 def _check_search(sweeper: dict[Any, Any], swept: list[str], trials: list[Config]) -> None:

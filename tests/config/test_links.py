@@ -75,7 +75,7 @@ def test_a_recipe_s_sweep_yields_to_what_is_typed(write, refusal):
         ("{data.system: ['${oc.env:HOME}', b]}", "oc.env"),
         ("{train.lrr: [1, 2]}", "train.lr"),
         ("{train.lr: []}", "empty list"),
-        ("{seed: 'range(0,1000000000000)'}", "over 10,000 trials"),
+        ("{seed: 'range(0,1000000000000)'}", "over 1,000 trials"),
     ],
 )
 def test_a_recipe_s_sweep_has_the_recipe_s_limits(write, params, message):
