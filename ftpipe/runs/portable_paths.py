@@ -21,6 +21,8 @@ class LocalPath:
     reach: int = 0
     # The @STEP of a run.
     step: str = ""
+    # Whether the path only stands for a file that is no longer here, so that its folders tell nothing of this machine.
+    is_made_up: bool = False
 
     @classmethod
     def of_data(cls, path: Path, *, has_images_beside_it: bool) -> "LocalPath":
@@ -73,6 +75,8 @@ def _too_short(first: _Name, second: _Name) -> list[_Name]:
         return []
     # Only the anchor is left, as of two drives.
     names = [each for each in (first, second) if len(each.left_out) > 1]
+    if made_up := [each for each in names if each.local.is_made_up]:
+        return made_up
     if _overlap(first.left_out, second.left_out):
         return sorted(names, key=lambda each: len(each.left_out))[-1:]
     return [each for each in names if len(each.claim) == min(len(other.claim) for other in names)]

@@ -14,7 +14,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.portable_paths import LocalPath, portable_names
-from ftpipe.runs.run import Run, RunRecord
+from ftpipe.runs.run import CONFIG, Run, RunRecord
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions
@@ -63,13 +63,15 @@ def local_recipes(run: Run) -> list[Recipe]:
         # The lineage has only the files' short names, which do not tell whether a later run read the same files.
         recipe = apart = _in_a_folder_of_its_own(entry)
         known = {key: recipes[0].get(key) for key in _CONTINUED_WITH if entry["relation"] == "continued"}
+        began = 0.0
         with suppress(InputError):
             later = _earlier_run(later, entry)
-            known = _local_recipe(later)
+            known, began = _local_recipe(later), (later.path / CONFIG).stat().st_mtime
         recipe = recipe | {key: known[key] for key in PATH_KEYS if recipe.get(key) and known.get(key)}
         content, data = entry.get("data_fingerprint"), list(_local_paths(recipe, "data.path"))
-        if content and any(contents.setdefault(each, content) != content for each in data):
-            # The file was replaced between the runs.
+        differing = [each.path for each in data if content and contents.setdefault(each, content) != content]
+        # A fingerprint also differs where one file is read with other columns, or for another objective.
+        if not all(path.is_file() and path.stat().st_ctime < began for path in differing):
             recipe |= {key: apart[key] for key in _DATA if key in apart}
         recipes.insert(0, recipe)
     return recipes
@@ -90,7 +92,7 @@ def _in_a_folder_of_its_own(entry: dict[str, Any]) -> Recipe:
         if not name.startswith("./"):
             return name
         path, step = _without_step(Path("/", entry["train_key"][:8], entry["run"], name))
-        return LocalPath(path, kept=len(path.parts) - 2, step=step)
+        return LocalPath(path, kept=len(path.parts) - 2, step=step, is_made_up=True)
 
     return _with_paths(by_key(entry["recipe"], Config), placed)
 

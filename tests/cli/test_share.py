@@ -250,3 +250,9 @@ def test_a_setting_that_follows_a_swept_one_is_not_dropped(pipeline, capsys):
     swept = "method.rank=2,4", "method.alpha=${method.rank}", "train.max_steps=1"
     assert main(["-m", *pipeline.overrides(*HERE, *swept)]) == 0
     assert main(["share", "runs"]) == 2 and "The trials differ in method.alpha" in capsys.readouterr().err
+
+
+def test_one_file_that_two_runs_read_differently_is_sent_once(pipeline, shared):
+    pipeline.run(*HERE, "output=first", "data.split='train[:20]'")
+    second = pipeline.run(*HERE, "output=second", "model.name=first", "data.split='train[20:]'")
+    assert {*needs(shared(second.path))} == {"./data.jsonl", f"./{pipeline.model.name}"}
