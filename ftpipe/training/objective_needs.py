@@ -1,6 +1,6 @@
 """Declarations of what an objective can require besides its data: a reference model, a teacher, sampling or rewards.
 
-`ftpipe/need_handlers.py` sets each of these up. During a step, the objective uses them through a `Policy`.
+`ftpipe/need_handlers/` sets each of these up. During a step, the objective uses them through a `Policy`.
 """
 
 from collections.abc import Sequence

@@ -210,6 +210,19 @@ def test_edited_rewards_are_refused_and_make_another_run(pipeline, capsys, edite
     shutil.copy("rewards.py", "copy.py")
     assert main([*evaluate, "objective.rewards=[copy.py:spaces]"]) == 0
     assert pipeline.run(*settings).record["train_key"] != run.record["train_key"]
+    # A released run has no `identity`, but its cache may still know its rewards.
+    edit(run.path / "run.json", identity={})
+    assert main([*evaluate, rewards]) == 2
+
+
+def test_a_run_that_did_not_record_its_rewards_imports_is_not_trained_again(pipeline):
+    settings = [*objective_settings(pipeline.folder)["grpo"], "train.max_steps=1", "until=train", "output=run"]
+    Path("rewards.py").write_text(f"import reward_unit\n{Path('rewards.py').read_text()}")
+    Path("reward_unit.py").write_text("")
+    identity = pipeline.run(*settings).record["identity"]
+    del identity["inputs"]["what the rewards import"]
+    edit("run/run.json", identity=identity)
+    assert pipeline.run(*settings).executed == []
 
 
 def test_a_replaced_parent_or_reference_is_refused(pipeline, finished_run, _other, capsys):
