@@ -34,7 +34,7 @@ from ftpipe.data.rows.unused_fields import Kind
 from ftpipe.data.settings import IMAGES, VISION_MODEL
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import Shard, ShardRows, is_intact
-from ftpipe.exporters.format import Format, with_implied
+from ftpipe.exporters.format import with_implied
 from ftpipe.hardware.selection import Device
 from ftpipe.hardware.settings import DeviceSettings
 from ftpipe.methods.settings import TRAINING_IMAGES
@@ -280,37 +280,7 @@ def features_folder(job: Job, base: list[Any], store: Store) -> Path | None:
     if not (job.processor and job.has_images):
         return None
     arithmetic = [job.device.kind, job.device.precision, job.settings.tf32, version_of("transformers")]
-    return store.open_folder("features", [base, job.processor.settings, job.method.vision, arithmetic])
-
-
-def usage_code(export: Format, tokens: Mapping[str, Any]) -> str:
-    """Return the code example for an export's model card, with an image input if the run trained on images."""
-    if not tokens.get("has_images"):
-        return export.usage(is_chat=tokens.get("is_chat", True))
-    loading = 'model = AutoModelForImageTextToText.from_pretrained(place, device_map="auto")'
-    if export.is_adapter:
-        loading = """config = PeftConfig.from_pretrained(place)
-base, revision = config.base_model_name_or_path, config.revision
-model = AutoModelForImageTextToText.from_pretrained(base, revision=revision, device_map="auto")
-model = PeftModel.from_pretrained(model, place)"""
-    peft = "from peft import PeftConfig, PeftModel\n" if export.is_adapter else ""
-    return f"""```python
-{peft}from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
-
-place = "."  # This folder, or its id on the Hub.
-{loading}
-processor = AutoProcessor.from_pretrained(place)
-stops = GenerationConfig.from_pretrained(place).eos_token_id
-
-content = [{{"type": "image", "path": "picture.png"}}, {{"type": "text", "text": "Your prompt"}}]
-messages = [{{"role": "user", "content": content}}]
-inputs = processor.apply_chat_template(
-    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
-)
-outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
-print(processor.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-```
-"""
+    return store.open_folder("features", [base, job.processor.digest, job.method.vision, arithmetic])
 
 
 class ImageCost:

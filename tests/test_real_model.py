@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ftpipe
 from ftpipe.cli.main import main
-from ftpipe.exporters.gguf.export import llama_server
+from ftpipe.exporters.gguf.check import llama_server
 from ftpipe.exporters.ollama.export import private_ollama
 from ftpipe.exporters.subprocesses import run_program
 from tests.exporters.gguf_support import TEXTS, needs_llama_cpp, needs_ollama

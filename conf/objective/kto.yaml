@@ -11,3 +11,7 @@ desirable_weight: null
 
 # The loss weight of a row rated bad.
 undesirable_weight: null
+
+# Balance KTO's good and bad rows among those that the run reaches, as the stored runs of 0.1.0 do, and not in the whole
+# data.
+legacy_weights: false

@@ -2,12 +2,12 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from ftpipe.config.api_arguments import json_lines
+from ftpipe.config.api_arguments import as_builtin, json_lines
 from ftpipe.config.overrides import literal
 from ftpipe.data.messages import Conversation
 from ftpipe.data.predictions.files import prompt_shape
@@ -29,12 +29,12 @@ from ftpipe.pipeline.seeded_shuffle import seed_from
 from ftpipe.runs.run import Run
 from ftpipe.scorers.calibration import Calibration
 from ftpipe.stages.evaluation import typed_labels
-from ftpipe.training.evaluation import fair_limit
-from ftpipe.training.generation_options import Completion, Sampling
+from ftpipe.training.generation_options import MOST_NEW_TOKENS, Completion, Sampling
 
 Row = TypeVar("Row")
-DEFAULT_LIMIT = 512
+DEFAULT_LIMIT = Sampling.max_new_tokens
 CONFIDENCE = "confidence"
+_MOST_SAMPLES = 10_000
 
 
 class Prediction(NamedTuple):
@@ -65,8 +65,12 @@ class GenerationOptions:
     def check(self) -> None:
         if not 0 <= self.temperature < float("inf"):
             raise InputError(f"The temperature must be 0 or more, not {self.temperature}.")
-        if self.samples < 1 or (self.max_new_tokens is not None and self.max_new_tokens < 1):
-            raise InputError("The number of samples and that of new tokens must be at least 1.")
+        if not 1 <= self.samples <= _MOST_SAMPLES:
+            raise InputError(
+                f"The number of samples must be from 1 to {_MOST_SAMPLES:,}. For more, predict again with another seed."
+            )
+        if self.max_new_tokens is not None and not 1 <= self.max_new_tokens <= MOST_NEW_TOKENS:
+            raise InputError(f"The number of new tokens must be from 1 to {MOST_NEW_TOKENS:,}.")
         if self.labels and self.asks_for_free_text:
             raise InputError(
                 "Held to labels, the answer is the likeliest one, so a temperature, samples and a limit on new tokens "
@@ -88,8 +92,7 @@ def with_labels(
             "A confidence is that of the likeliest label, so the model cannot also write freely. Remove --no-choice "
             "(in Python, choice=False) and any temperature, samples or limit on new tokens."
         )
-    scoring = model.run.record.get("scoring") if model.run else None
-    is_held = model.recorded_labels().are_classes and (not scoring or scoring.get("ranks_labels", False))
+    is_held = bool(model.run and model.run.held_labels)
     chooses = is_held and not options.asks_for_free_text if choice is None else choice
     labels = (
         options.labels or typed_labels(model.context) or (model.known_labels().names if chooses or confidence else [])
@@ -134,14 +137,6 @@ def _calibration(model: OpenModel, labels: Sequence[str]) -> Calibration:
     )
 
 
-def _default_limit(model: OpenModel) -> int:
-    """Return a limit on new tokens that leaves room for any answer that a run was trained on or scored with."""
-    if not (model.run and model.prompt_format.is_chat):
-        return DEFAULT_LIMIT
-    given = [model.run.value(key) or 0 for key in ("objective.max_new_tokens", "eval.max_new_tokens")]
-    return max(DEFAULT_LIMIT, fair_limit(model.prompt_format.longest), *given)
-
-
 class Predictor:
     """Encodes rows as prompts, and generates their answers in batches."""
 
@@ -150,7 +145,7 @@ class Predictor:
         self._name, self._reporter = model.name, model.context.reporter
         # How many answers of the latest call ended by themselves, and how many reached the token limit.
         self.whole = self.cut_off = 0
-        self._default_limit = _default_limit(model)
+        self._default_limit = model.run.most_new_tokens if model.run else DEFAULT_LIMIT
         self._context_length = loaded.spec.files.context_length
         if "data.system" in model.typed:
             self.format = replace(self.format, system=model.context.config.data.system)
@@ -160,7 +155,8 @@ class Predictor:
         """Encode a row as a prompt, or raise RowError. A blank row gives an empty prompt."""
         if row is None:
             return Prompt(())
-        return self.format.encode(row, folder, label=options.labels[0] if options.labels else None)
+        label = options.labels[0] if options.labels else None
+        return self.format.encode(row, folder, label=label, room=self._context_length)
 
     def answers(
         self, rows: Iterable[tuple[Row, Prompt]], total: int, options: GenerationOptions
@@ -239,20 +235,14 @@ def _shapes_by_kind(rows: list[dict[str, Any]], columns: dict[str, str] | None) 
 
 
 def _as_records(prompts: Any) -> list[dict[str, Any]]:
-    """Convert a list, Series, DataFrame or Dataset of prompts to rows."""
-    if isinstance(prompts, str):
-        raise InputError('predict takes a list of prompts, and returns a list. Write predict(["a prompt"])[0].')
-    is_table = (
-        hasattr(prompts, "columns")
-        or hasattr(prompts, "features")
-        or hasattr(prompts, "keys") != hasattr(prompts, "dtype")
-    )
-    if not is_table and hasattr(prompts, "notna"):
-        # pandas reads a blank cell as NaN.
-        prompts = prompts.astype(object).where(prompts.notna(), "")
-    rows = prompts if is_table else ({"prompt": each} if isinstance(each, str) else each for each in prompts)
+    """Convert a DataFrame, a Dataset, or any other iterable of prompts to rows."""
+    if not (hasattr(prompts, "columns") or hasattr(prompts, "with_format")):
+        if not isinstance(prompts := as_builtin(prompts), list):
+            raise InputError('predict takes a list of prompts, and returns a list. Write predict(["a prompt"])[0].')
+        # A column of texts may have numbers and blank cells too.
+        prompts = [each if isinstance(each, Mapping | list) else {"prompt": each} for each in prompts]
     records = []
-    for number, line in enumerate(json_lines(rows, "prompts"), 1):
+    for number, line in enumerate(json_lines(prompts, "prompts"), 1):
         try:
             records.append(parse_record(line.encode()))
         except RowError as error:

@@ -21,6 +21,7 @@ from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import SWEEP
 from ftpipe.stages.chosen_settings import settled_if_complete, with_batch_of_tokens
+from ftpipe.stages.export import with_default_formats
 from ftpipe.stages.preflight import check_machine, preflight
 from ftpipe.stages.prepare import prepare, without_idle_settings
 from ftpipe.stages.run_identity import as_same_run, folder_for, open_keys, train_task
@@ -100,7 +101,7 @@ def checked_context(composed: Composed, reporter: Reporter, *, is_dry_run: bool 
     check_machine(context)
     context = _with_data_settings(context, composed)
     preflight(context)
-    return settled_if_complete(context)
+    return settled_if_complete(with_default_formats(context))
 
 
 def _with_data_settings(context: Context, composed: Composed) -> Context:

@@ -16,7 +16,7 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.package_versions import version_of
 from ftpipe.pipeline.progress import Reporter, size
 
-VERSION = 6
+VERSION = 7
 
 
 class Rejected(FtpipeError):
@@ -71,6 +71,7 @@ class CachedExports:
         inputs = {
             "the trained weights": self._weights_key,
             "the generation settings": trained.generation_config(),
+            "the tokens that answers may hold": trained.answers.ordinary_tokens,
             **trained.prompt_inputs(),
         }
         return Task("export", VERSION, {"export.formats": name, **format_named(name).spec(trained)}, inputs)

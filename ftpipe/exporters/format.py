@@ -5,8 +5,9 @@ Even a fully cached run imports every format, so formats import torch and transf
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypedDict
@@ -15,21 +16,23 @@ from ftpipe.data.chat.exported_template import served_template
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokenizer import load_saved_tokenizer
 from ftpipe.exporters.logit_check import Check, Reference
+from ftpipe.exporters.served_answers import GREEDY, ServedAnswers
 from ftpipe.exporters.settings import FORMATS, ExportSettings
+from ftpipe.models.experts import may_have_experts
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.image_processor import ProcessorFiles
+from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.models.quantization import FourBitFormat, Quantization
-from ftpipe.pipeline.atomic_files import files_under, read_json
+from ftpipe.pipeline.atomic_files import files_under
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.progress import Reporter
+from ftpipe.training.generation_options import Sampling
 
 MODEL_CARD = "README.md"
 # Left from an earlier export, such a file would be loaded in place of the new model.
 MODEL_FILE = re.compile(r"(adapter_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-# The pieces of a model card's example code.
-_CHAT = """messages = [{"role": "user", "content": "Your prompt"}]
-inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
-_TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
+# Exports are checked with this question if the run has no held-out rows.
+USUAL_QUESTION = "What can you do?"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,16 +71,6 @@ class ExportRequest:
             tokenizer, own.template_date, system, own.template_args, has_tools_as_text=own.has_tools_as_text
         )
 
-    def generation_config(self) -> dict[str, Any]:
-        """Return the base model's generation config, with the run's stop tokens listed first."""
-        config = read_json(self.base.folder / "generation_config.json") or {}
-        config.pop("_from_model_config", None)
-        model = {**(self.base.config.get("text_config") or {}), **self.base.config}
-        eos = config.get("eos_token_id", model.get("eos_token_id"))
-        base_stops = [eos] if isinstance(eos, int) else eos or []
-        stops = list(dict.fromkeys([*self.prompt_format.stop_token_ids, *base_stops]))
-        return {**config, "eos_token_id": stops[0] if len(stops) == 1 else stops}
-
 
 @dataclass(frozen=True, kw_only=True)
 class ExportInputs(ExportRequest):
@@ -90,6 +83,42 @@ class ExportInputs(ExportRequest):
     four_bit_format: FourBitFormat | None = None
     # How training quantized the base while loading it. None if it did not, or the base was stored so.
     quantization: Quantization | None = None
+    # The labels that `predict` holds the answers to, and its limit on new tokens.
+    labels: Sequence[str] = ()
+    most_new_tokens: int = Sampling.max_new_tokens
+    # What servers are asked when an export is checked.
+    question: str = USUAL_QUESTION
+    # The folder that the run was started in, which an adapter's path to a local base starts from.
+    project: Path = Path()
+
+    @cached_property
+    def answers(self) -> ServedAnswers:
+        return ServedAnswers.of(self.prompt_format, self.labels, self.base.store)
+
+    @property
+    def unloadable_base(self) -> str:
+        return unloadable_base(self.base, self.quantization, self.trust_remote_code)
+
+    @property
+    def has_grown(self) -> bool:
+        """Return whether training added rows to the embeddings, for new tokens."""
+        return max(self.prompt_format.chat_token_ids, default=0) >= self._text_config.get("vocab_size", 0)
+
+    def generation_config(self) -> dict[str, Any]:
+        """Return the settings under which transformers and vLLM answer as `predict` does. None is the base's."""
+        stops, model = self.prompt_format.stop_token_ids, self._text_config
+        config = {
+            "bos_token_id": model.get("bos_token_id"),
+            "eos_token_id": stops[0] if len(stops) == 1 else stops,
+            "pad_token_id": stops[0] if model.get("pad_token_id") in (None, -1) else model["pad_token_id"],
+            **GREEDY,
+            "sequence_bias": self.answers.sequence_bias() or None,
+        }
+        return {name: value for name, value in config.items() if value is not None}
+
+    @property
+    def _text_config(self) -> dict[str, Any]:
+        return {**self.base.config, **(self.base.config.get("text_config") or {})}
 
 
 class ExportRecord(TypedDict, total=False):
@@ -99,6 +128,8 @@ class ExportRecord(TypedDict, total=False):
     path: str | None
     bytes: int
     check: Check
+    # The special tokens that it marks as ordinary, since answers may hold them.
+    ordinary_tokens: list[int]
     # For an adapter: its features that vLLM cannot load.
     vllm_obstacles: list[str]
     # For a merged model: its float format, the checkpoint that it came from, and its files' digests.
@@ -151,8 +182,8 @@ class Format(ABC):
         """Return extra format-specific information to record in run.json."""
         return {}
 
-    def usage(self, *, is_chat: bool) -> str:
-        """Return the model card's example code for generating an answer, as Markdown."""
+    def usage(self, trained: ExportInputs, path: Path) -> str:
+        """Return the model card's example code for generating an answer with the export at `path`, as Markdown."""
         return ""
 
     def failure_advice(self, trained: ExportInputs) -> str:
@@ -166,6 +197,15 @@ class Format(ABC):
     def publish(self, settings: ExportSettings, run_folder: Path, reporter: Reporter) -> str:
         """Register the export with another program, such as Ollama, if asked to. Return a summary of that."""
         return ""
+
+
+def unloadable_base(base: ModelFiles, quantization: Quantization | None, trust_remote_code: bool) -> str:
+    """Describe the 4-bit base that an adapter is trained on, if transformers cannot load it so. Else return ""."""
+    if quantization and quantization.format == "mlx":
+        return "a base in MLX's 4 bits"
+    if quantization and not quantization.legacy_experts and may_have_experts(base.config):
+        return "experts in 4 bits" if ModelStats.of(base, trust_remote_code).experts.active else ""
+    return ""
 
 
 def format_named(name: str) -> Format:
@@ -183,24 +223,3 @@ def with_implied(names: Iterable[str] | None) -> dict[str, Format]:
 def notes_on(exports: dict[str, ExportRecord], settings: ExportSettings, folder: Path, command: str) -> list[str]:
     wanted = with_implied(settings.formats)
     return [note for each in wanted.values() if (note := each.note(exports, list(wanted), folder, command))]
-
-
-def python_usage(library: str, loader: str, *, is_chat: bool) -> str:
-    """Return the model card's Python example, which loads the exported model and generates text."""
-    # The example passes the stop tokens explicitly, since peft does not read them from an adapter.
-    names = {"transformers": ["AutoTokenizer", "GenerationConfig"]}
-    names[library] = [loader, *names.get(library, [])]
-    imports = "\n".join(f"from {each} import {', '.join(names[each])}" for each in sorted(names))
-    return f"""```python
-{imports}
-
-place = "."  # This folder, or its id on the Hub.
-model = {loader}.from_pretrained(place, device_map="auto")
-tokenizer = AutoTokenizer.from_pretrained(place)
-stops = GenerationConfig.from_pretrained(place).eos_token_id
-
-{_CHAT if is_chat else _TEXT}
-outputs = model.generate(**inputs.to(model.device), max_new_tokens=256, do_sample=False, eos_token_id=stops)
-print(tokenizer.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-```
-"""

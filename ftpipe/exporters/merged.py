@@ -4,10 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format, python_usage
+from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format
 from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, Reference
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.transformers_4_compat import portable_config, write_served_tokenizer
+from ftpipe.exporters.usage import merged_usage
 from ftpipe.models.files import weight_files
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.atomic_files import clone, read_json, write_json
@@ -41,8 +42,8 @@ class MergedFormat(Format):
         limit = max(PRECISION_LIMITS[trained.precision], PRECISION_LIMITS[_stored_as(trained)])
         return reference.compare(lambda: merged_logits(trained, path, reporter), limit)
 
-    def usage(self, *, is_chat: bool) -> str:
-        return python_usage("transformers", "AutoModelForCausalLM", is_chat=is_chat)
+    def usage(self, trained: ExportInputs, path: Path) -> str:
+        return merged_usage(trained)
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """Return digests of the merged files and of their checkpoint, so that later runs can verify the model."""

@@ -24,6 +24,7 @@ _TRAINS_AN_ADAPTER = with_value(
     because=": it asks for an adapter, and this method trains none",
     fix="use export.formats=[merged]",
 )
+_UPLOADS = not_with("export.hub_repo", None, fix="add that")
 
 
 def _format(name: str, *implying: str) -> Condition:
@@ -79,6 +80,22 @@ class ExportSettings:
         False,
         "Makes the Hub repository public.",
         RUNTIME,
-        needs=[not_with("export.hub_repo", None, fix="add that")],
+        needs=[_UPLOADS],
         in_recipes=False,
+    )
+    hub_system_prompt: bool = setting(
+        False,
+        "Agrees to upload the system prompt, and any text in `data.template_args`, as part of the chat template.",
+        RUNTIME,
+        needs=[_UPLOADS],
+        in_recipes=False,
+        neutral=False,
+    )
+    hub_replace: bool = setting(
+        False,
+        "Lets an upload replace the model that ftpipe uploaded for another run, and changes made on the Hub since.",
+        RUNTIME,
+        needs=[_UPLOADS],
+        in_recipes=False,
+        neutral=False,
     )

@@ -5,10 +5,11 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from ftpipe.exporters import watchdog
 from ftpipe.pipeline.errors import FtpipeError
 
 LOOPBACK = "127.0.0.1"
@@ -57,7 +59,10 @@ class Server:
             ) from None
         if status != 200:
             raise FtpipeError(f"{self.name} cannot run the exported model. It said:\n{last_lines(answer)}")
-        return json.loads(answer.decode(errors="replace"))
+        try:
+            return json.loads(answer.decode(errors="replace"))
+        except ValueError:
+            raise FtpipeError(f"{self.name} sent no JSON from {route}, but:\n{last_lines(answer)}") from None
 
     def answers(self, route: str) -> bool:
         try:
@@ -88,6 +93,7 @@ def serving(
         subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, cwd=folder
         ) as process,
+        _watchdog(process),
     ):
         try:
             deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -98,7 +104,14 @@ def serving(
                 time.sleep(0.02)
             yield process
         finally:
-            _stop(process)
+            if process.poll() is None:
+                watchdog.kill_tree(psutil.Process(process.pid))
+
+
+def _watchdog(process: subprocess.Popen[bytes]) -> subprocess.Popen[bytes]:
+    # In a session of its own, it outlives the signals that a closing terminal sends.
+    command = [sys.executable, watchdog.__file__, str(process.pid)]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
 
 
 def free_port() -> int:
@@ -115,15 +128,6 @@ def environment_without(prefix: str) -> dict[str, str]:
 def threads() -> int:
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return int(limit) if limit.isdigit() else psutil.cpu_count(logical=False) or 1
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    """Kill a process and its children. Ollama runs the model in a child process."""
-    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    process.kill()
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
 
 
 def last_lines(output: bytes) -> str:

@@ -97,11 +97,30 @@ def write_tokenizer(source: Path, folder: Path) -> None:
 def write_served_tokenizer(trained: ExportInputs, folder: Path) -> None:
     """Write the export's tokenizer, with a chat template that reproduces training's prompts by default."""
     write_tokenizer(trained.prompt_format.tokenizer_folder, folder)
+    if ordinary := trained.answers.ordinary_tokens:
+        _mark_as_ordinary(ordinary, folder)
+    config = read_json(folder / TOKENIZER_CONFIG) or {}
+    # A model's own describes its own chat template.
+    has_own = config.get("response_template") and not trained.prompt_format.template_is_foreign
+    if (parsing := trained.answers.response_template()) and not has_own:
+        write_json(folder / TOKENIZER_CONFIG, config | {"response_template": parsing})
     if trained.prompt_format.is_chat:
         served = trained.served_template(trained.load_tokenizer())
         for name, text in served.items() if isinstance(served, dict) else [("default", served)]:
             file = "chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja"
             write_text(folder / file, text)
+
+
+def _mark_as_ordinary(token_ids: list[int], folder: Path) -> None:
+    """Take the `special` mark off these tokens. They keep their ids, and decoding no longer drops them."""
+    rules, config = (read_json(folder / name) or {} for name in ("tokenizer.json", TOKENIZER_CONFIG))
+    texts = [token["content"] for token in rules["added_tokens"] if token["id"] in token_ids]
+    for token in [*rules["added_tokens"], *config.get("added_tokens_decoder", {}).values()]:
+        token["special"] = token["special"] and token["content"] not in texts
+    if listed := config.get("additional_special_tokens"):
+        config["additional_special_tokens"] = [text for text in listed if text not in texts]
+    write_json(folder / "tokenizer.json", rules)
+    write_json(folder / TOKENIZER_CONFIG, config)
 
 
 def _with_older_token_keys(saved: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 SAMPLED_ANSWERS = Condition(
     "an objective that samples answers", "where the student writes nothing", "add objective.on_policy=true"
 )
+_RATING_WEIGHTS = "desirable_weight", "undesirable_weight"
 _OFF_POLICY = with_value("objective.on_policy", False, because=", which reads only the prompts", except_values=(0,))
 
 
@@ -86,6 +87,14 @@ class ObjectiveSettings:
     )
     undesirable_weight: float | None = setting(
         None, "The loss weight of a row rated bad.", "train", above=0, needs=_needs("undesirable_weight")
+    )
+    legacy_weights: bool = setting(
+        False,
+        "Balance KTO's good and bad rows among those that the run reaches, as the stored runs of 0.1.0 do, and not "
+        "in the whole data.",
+        "train",
+        needs=_needs("legacy_weights", *(only_with(f"objective.{name}", None) for name in _RATING_WEIGHTS)),
+        neutral=True,
     )
     rewards: list[str] | None = setting(
         None,

@@ -27,10 +27,12 @@ def changes_since(earlier: dict[str, str | None]) -> str:
 
 def is_untested_torch(version: str | None) -> bool:
     """Return whether torch's major or minor version is above the newest tested one."""
-    found, tested = (
-        [int(part) for part in re.findall(r"\d+", each)[:2]] for each in (version or "", NEWEST_TESTED_TORCH)
-    )
-    return found > tested
+    return release_of(version) > release_of(NEWEST_TESTED_TORCH)
+
+
+def release_of(version: str | None) -> list[int]:
+    """Return a version's major and minor number."""
+    return [int(part) for part in re.findall(r"\d+", version or "")[:2]]
 
 
 def require_package(module: str, needed_for: str, install: str | None = None) -> None:

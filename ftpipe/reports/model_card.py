@@ -1,75 +1,87 @@
 """Writes the exports' model cards, and publishes the exports to other programs and the Hub.
 
-A card gives the base model, the data's fingerprint, the results, the recipe and the lineage. It names no local folder.
+A card gives the base model, the data's fingerprint, the results, the recipe and the lineage. It names no local folder,
+and its recipe asks for the settings that hold the user's own text.
 """
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
 import yaml
 
-from ftpipe.exporters.format import format_named
-from ftpipe.exporters.hub_upload import main_format, push
-from ftpipe.images import usage_code
-from ftpipe.pipeline.cache_store import Entry
+from ftpipe.exporters.format import ExportInputs, format_named
+from ftpipe.exporters.hub_upload import push
 from ftpipe.pipeline.progress import figure
 from ftpipe.pipeline.setting_declarations import nested
+from ftpipe.reports.redaction import file_names, public_settings
+from ftpipe.reports.upload_contents import UploadContents, UsersChanges
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.run import Run
-from ftpipe.runs.shared_recipe import recipe_of, recipe_of_run, recipe_text
+from ftpipe.runs.shared_recipe import portable_recipes, recipe_of, recipe_text
 
-_PLACES = ("name", "chat_template", "path", "eval_path", "images_dir")
 _RELATIONS = {"chained": "Its result was the next run's base", "continued": "The next run continued it"}
-_FOUR_BIT_EXPERTS = (
-    "This adapter was trained on experts in 4 bits. transformers loads them unquantized, which gives a slightly "
-    "different model. The run's `merged` export is the trained one.\n"
-)
 
 
-@dataclass(frozen=True)
 class Publisher:
-    """Writes the model cards for the exports of one checkpoint, and publishes those exports."""
+    """Writes the model cards for the exports of one checkpoint, and publishes those exports.
 
-    context: Context
-    step: int
-    run: RunWriter
-    # Where the exports are.
-    folder: RunWriter
+    Make it before the exports are written into `folder`, so that it sees what the user has deleted there.
+    """
+
+    def __init__(self, context: Context, step: int, run: RunWriter, folder: RunWriter, trained: ExportInputs) -> None:
+        self._trained = trained
+        self.context, self.step, self.run, self.folder = context, step, run, folder
+        self._changes = UsersChanges(folder.path, context.store.digests) if context.config.export.hub_repo else None
 
     def write_cards(self, formats: Iterable[str]) -> None:
         """Write the model cards. They are not cached, since results can change without the weights changing."""
         for name in formats:
             if place := format_named(name).card_path:
                 self.folder.publish_text(self._card(name), place)
+        if self._changes:
+            self._changes.delete_again()
 
-    def publish(self, entries: dict[str, Entry]) -> list[str]:
+    def publish(self, formats: Iterable[str]) -> list[str]:
         """Upload the exports to the Hub or register them with Ollama, if requested. Return summary lines."""
         settings, reporter = self.context.config.export, self.context.reporter
-        done = [said for name in entries if (said := format_named(name).publish(settings, self.folder.path, reporter))]
-        if settings.hub_repo:
-            # From the cache, so that nothing that the user put into the run folder is uploaded.
-            exports = {name: entry.folder / format_named(name).path for name, entry in entries.items()}
-            with reporter.progress(f"uploading to {settings.hub_repo}"):
-                address = push(settings, exports, self._card(main_format(list(exports))))
-            done.append(f"uploaded to {address} ({'public' if settings.hub_public else 'private'})")
-        return done
+        done = [said for name in formats if (said := format_named(name).publish(settings, self.folder.path, reporter))]
+        return [*done, self._upload(self._changes)] if self._changes else done
+
+    def _upload(self, changes: UsersChanges) -> str:
+        settings, reporter, run = self.context.config.export, self.context.reporter, Run(self.run.path)
+        contents = UploadContents(self.context, self.folder.path, run.prompt_format, run.record.get("lineage") or [])
+        changes.refuse_restored(contents.sent)
+        contents.check(changes.deleted)
+        with reporter.progress(f"uploading to {settings.hub_repo}"):
+            address = push(settings, contents.upload(run.record["train_key"], changes.deleted))
+        if changes.deleted:
+            reporter.warn(
+                f"Not uploaded, since you deleted it: {', '.join(changes.deleted)}. "
+                "To have it written again, export once without export.hub_repo."
+            )
+        if contents.left_out:
+            reporter.info(f"  Not uploaded, since it is no part of an export: {', '.join(contents.left_out)}.")
+        return f"uploaded to {address} ({'public' if settings.hub_public else 'private'})"
 
     def _card(self, name: str) -> str:
         run = Run(self.run.path, self.run.record)
+        *earlier, training = portable_recipes(run)
         # `ftpipe export` replaces some of training's settings, so only the export's come from this command.
-        training, now = recipe_of_run(run), recipe_of(self.context.config, run.record)
+        now = recipe_of(self.context.config, run.record)
         recipe = {key: value for key, value in training.items() if not key.startswith("export.")}
         recipe |= {key: value for key, value in now.items() if key.startswith("export.")}
         # The whole run's length, since its recipe is the whole run's.
         record = {**run.record, **self.folder.record, "training": run.record.get("training")}
-        return model_card(name, recipe, record, self.step)
+        lineage = zip(run.record.get("lineage") or [], earlier, strict=True)
+        record["lineage"] = [{**entry, "recipe": its_recipe} for entry, its_recipe in lineage]
+        usage = format_named(name).usage(self._trained, self.folder.path / format_named(name).path)
+        return model_card(name, recipe, record, self.step, usage)
 
 
-def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int) -> str:
+def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: int, usage: str = "") -> str:
     """Return the model card's Markdown for one export format."""
     base, lineage = record["model"], record.get("lineage") or []
     method, objective = recipe["method.name"], recipe["objective.name"]
@@ -88,13 +100,13 @@ def model_card(kind: str, recipe: dict[str, Any], record: dict[str, Any], step: 
         f"- Method: {method}, on {record['device']} in {record['precision']}",
         f"- Objective: {objective}" + (f". {_code(note)}" if (note := record.get("objective_note")) else ""),
         f"- Data fingerprint: {fingerprints or 'unknown'}\n",
-        *([_FOUR_BIT_EXPERTS] if is_adapter and (record.get("training") or {}).get("stacks_in_4_bits") else []),
         "## Results\n",
         *_results(record, step),
         "\n## Recipe\n",
-        "Save this as `recipe.yaml`, put any files that it names beside it, and run `ftpipe +recipe=recipe.yaml`.\n",
+        "Save this as `recipe.yaml`, put any files that it names beside it, and run `ftpipe +recipe=recipe.yaml`.",
+        "It asks for any setting that is `???` here: code and the author's own text are left out.\n",
         _recipe_block(recipe),
-        *_usage(kind, record),
+        *(["## Usage\n", usage] if usage else []),
         *_lineage(lineage),
     ]
     return "\n".join(lines)
@@ -128,11 +140,10 @@ def _results(record: dict[str, Any], step: int) -> list[str]:
 
 def _evaluation(result: dict[str, Any]) -> str:
     base, tuned = result["base"], result["tuned"]
-    data = ", ".join(PurePath(name).name for name in result["data"].split(", "))
     parts = [f"{name} {base[name]:.4f} before, {tuned[name]:.4f} after" for name in ("loss", "reward") if name in tuned]
     if tuned["score"] is not None:
         parts.append(f"score {_change(result, base['score'], tuned['score'])}")
-    return f"- On {_code(data)} ({result['rows']:,} rows): {'; '.join(parts)}"
+    return f"- On {_code(file_names(result['data']))} ({result['rows']:,} rows): {'; '.join(parts)}"
 
 
 def _change(scoring: dict[str, Any], before: float, after: float) -> str:
@@ -141,11 +152,6 @@ def _change(scoring: dict[str, Any], before: float, after: float) -> str:
     if baseline := scoring.get("baseline"):
         text += f", against {baseline['score']:.1%} for always giving the most common label"
     return f"{text} (on a sample of {scoring['scored_rows']:,} rows)" if scoring.get("sampled_from") else text
-
-
-def _usage(kind: str, record: dict[str, Any]) -> list[str]:
-    usage = usage_code(format_named(kind), record.get("tokens", {}))
-    return ["## Usage\n", usage] if usage else []
 
 
 def _lineage(runs: list[dict[str, Any]]) -> list[str]:
@@ -174,19 +180,8 @@ def _described(model: dict[str, Any]) -> str:
 
 
 def _recipe_block(settings: dict[str, Any]) -> str:
-    text = recipe_text(_publishable(nested(settings)))
+    text = recipe_text(nested(public_settings(settings, withheld="???")))
     return f"{_ticks(text, 3)}yaml\n{text}{_ticks(text, 3)}\n"
-
-
-def _publishable(value: Any, name: str = "") -> Any:
-    """Replace local paths in nested settings by their file names."""
-    if isinstance(value, dict):
-        return {key: _publishable(each, key) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_publishable(each, name) for each in value]
-    if isinstance(value, str) and name in _PLACES and value.startswith(("/", "~", "..")):
-        return f"./{PurePath(value).name}"
-    return value
 
 
 def _ticks(text: str, at_least: int) -> str:

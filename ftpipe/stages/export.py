@@ -11,7 +11,7 @@ import numpy as np
 
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.export_cache import CachedExports, Rejected
-from ftpipe.exporters.format import ExportInputs, format_named, with_implied
+from ftpipe.exporters.format import USUAL_QUESTION, ExportInputs, format_named, unloadable_base, with_implied
 from ftpipe.exporters.logit_check import Check, Reference, describe, is_final
 from ftpipe.exporters.settings import default_format
 from ftpipe.inference.loaded_model import LoadedModel
@@ -19,10 +19,12 @@ from ftpipe.inference.loader import ModelSpec
 from ftpipe.pipeline.cache_store import CacheState, Entry, Task, Work
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
+from ftpipe.pipeline.setting_declarations import with_values
 from ftpipe.reports.model_card import Publisher
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.stages.run_identity import train_task
+from ftpipe.runs.run import Run
+from ftpipe.stages.run_identity import folder_for, train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.checkpoints import WEIGHTS, read_state
 
@@ -59,8 +61,8 @@ def export(
     """Export a checkpoint in every requested format. Return one entry that stands for all, and a summary line."""
     # `apart` is a separate output folder, used instead of the run's own.
     started, folder = time.perf_counter(), apart or run
-    delivery, entries = _Delivery(context, prompt_format, probed, folder), {}
-    publisher = Publisher(context, probed.step, run, folder)
+    delivery, entries = _Delivery(context, prompt_format, probed, run, folder), {}
+    publisher = Publisher(context, probed.step, run, folder, delivery.trained)
     folder.forget_deleted_exports()
     for name in with_implied(context.config.export.formats):
         try:
@@ -85,9 +87,9 @@ class _Delivery:
     """Builds each export in the cache, and copies it into the output folder."""
 
     def __init__(
-        self, context: Context, prompt_format: PromptFormat, probed: ProbedCheckpoint, folder: RunWriter
+        self, context: Context, prompt_format: PromptFormat, probed: ProbedCheckpoint, run: Run, folder: RunWriter
     ) -> None:
-        self.trained = _inputs(context, prompt_format, probed.checkpoint, probed.adapter_folder)
+        self.trained = _inputs(context, prompt_format, run, probed.checkpoint, probed.adapter_folder)
         self._cache = CachedExports(self.trained, probed.key, context.reporter)
         self._probed, self._folder = probed, folder
         self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
@@ -101,7 +103,9 @@ class _Delivery:
             return Reference(tuned, base, self._folder.path, *exact)
 
         def copy(source: Path, check: Check) -> None:
-            self._folder.publish_export(name, source, {"check": check, **each.details(self.trained, source)})
+            ordinary = self.trained.answers.ordinary_tokens
+            details = each.details(self.trained, source) | ({"ordinary_tokens": ordinary} if ordinary else {})
+            self._folder.publish_export(name, source, {"check": check, **details})
 
         # The adapter is copied even if its own check fails, so that the result of training is never lost.
         entry = self._cache.get_or_build(name, reference, on_rejected=copy if each.is_adapter else lambda *_: None)
@@ -137,13 +141,30 @@ def peek_exports(context: Context, tokenized: Tokenized) -> tuple[CacheState, st
     prompt_format = tokenized.prompt_format
     checkpoint = context.store.folder_of(training) / context.store.recorded(training)["chosen"]
     key = _probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
-    cache = CachedExports(_inputs(context, prompt_format, checkpoint, None), key, context.reporter)
+    if "tokens" not in (run := Run(folder_for(context))).record:
+        return "new", "the run's folder is written first"
+    cache = CachedExports(_inputs(context, prompt_format, run, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
     return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")
 
 
-def _inputs(context: Context, prompt_format: PromptFormat, checkpoint: Path, adapter: Path | None) -> ExportInputs:
+def with_default_formats(context: Context) -> Context:
+    """Add `merged` to the default exports if no other program can load the base as the adapter is trained on it."""
     config = context.config
+    if "export.formats" in context.given or config.until != "export":
+        return context
+    quantization = config.method.quantization(context.model.config, context.device)
+    if not (cause := unloadable_base(context.model, quantization, config.model.trust_remote_code)):
+        return context
+    context.reporter.info(f"The exports include merged, since transformers cannot load {cause}, as the adapter needs.")
+    formats = [*(config.export.formats or []), default_format(has_adapter=False)]
+    return replace(context, config=with_values(config, {"export.formats": formats}))
+
+
+def _inputs(
+    context: Context, prompt_format: PromptFormat, run: Run, checkpoint: Path, adapter: Path | None
+) -> ExportInputs:
+    config, questions = context.config, [each["question"] for each in run.record.get("known_answers", [])]
     return ExportInputs(
         base=context.model,
         prompt_format=prompt_format,
@@ -153,6 +174,10 @@ def _inputs(context: Context, prompt_format: PromptFormat, checkpoint: Path, ada
         settings=config.export,
         four_bit_format=context.four_bit_format,
         quantization=config.method.quantization(context.model.config, context.device),
+        labels=run.held_labels,
+        most_new_tokens=run.most_new_tokens,
+        question=next(filter(None, questions), USUAL_QUESTION),
+        project=run.started_in,
     )
 
 

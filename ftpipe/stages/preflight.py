@@ -19,16 +19,20 @@ from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.need_handlers import extra_models, handlers_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.package_versions import require_package
+from ftpipe.pipeline.setting_declarations import shown
 from ftpipe.pipeline.unused_settings import enforce_facts
+from ftpipe.reports.upload_contents import UploadContents
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.lineage import Continuation, lineage_of
 from ftpipe.runs.run import Run
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.prepare import Prepared
-from ftpipe.stages.run_identity import confirmed_run, folder_for, train_task
+from ftpipe.stages.run_identity import confirmed_run, folder_for, identity_of, open_keys, train_task
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.training.settings import ROUTER_LOSS
+
+_DIFFERENCES_NAMED, _LONGEST_SHOWN = 3, 40
 
 
 def preflight(context: Context) -> None:
@@ -95,6 +99,35 @@ def check_precision(context: Context, name: str, model: ModelFiles, *, trains: b
         context.reporter.warn(f"{family} can overflow in fp16. If {name} does, add device.precision=fp32.")
 
 
+def refuse_occupied(context: Context, folder: RunWriter) -> None:
+    folder.refuse_others(train_task(context).key, lambda: _differences(context, folder))
+
+
+def _differences(context: Context, run: Run) -> str:
+    """Name the first settings and inputs in which a stored run differs from this command."""
+    if not (then := run.record.get("identity")):
+        return ""
+    now = identity_of(context)
+    # A rule has yet to choose these, and chooses by the other settings.
+    still_open = open_keys(context) - set(then["given"]) if context.unresolved_train else set()
+    changed = [
+        key
+        for key, value in then["settings"].items()
+        if key in now["settings"].keys() - still_open and shown(value) != shown(now["settings"][key])
+    ]
+    # What a user typed comes before the defaults that follow from it.
+    changed.sort(key=lambda key: key not in (*then["given"], *now["given"]))
+    found = [_change(key, shown(then["settings"][key]), shown(now["settings"][key])) for key in changed]
+    inputs = [name for name in then["inputs"] | now["inputs"] if then["inputs"].get(name) != now["inputs"].get(name)]
+    found = [*(f"{name} changed" for name in inputs if name.startswith("the ")), *found]
+    return "; ".join(found[:_DIFFERENCES_NAMED]) + ("; and more" if found[_DIFFERENCES_NAMED:] else "")
+
+
+def _change(key: str, there: str, here: str) -> str:
+    is_short = max(len(there), len(here)) <= _LONGEST_SHOWN
+    return f"{key} is {there} there and {here} here" if is_short else f"{key} changed"
+
+
 def check_output(context: Context) -> None:
     """Raise if the output folder holds another run, or if a text-only model cannot be exported as requested."""
     path = folder_for(context)
@@ -102,7 +135,7 @@ def check_output(context: Context) -> None:
     # very run is then known only after tokenizing.
     is_key_final = not (context.data.processor or context.unresolved_train)
     if is_key_final or Run(path).record.get("data_fingerprint") != context.data.fingerprints:
-        RunWriter(path, context.store.digests, context.reporter).refuse_others(train_task(context).key)
+        refuse_occupied(context, RunWriter(path, context.store.digests, context.reporter))
     if context.config.until == "export" and not context.data.processor:
         check_exports(context, path)
 
@@ -151,6 +184,13 @@ def check_tokenized(context: Context, tokenized: Tokenized, halving_share: float
     check_tokenized_images(context, tokenized.entry.result, is_sample=bool(tokenized.sampled_rows))
     if config.until == "export":
         check_template(context, tokenized.prompt_format)
+
+
+def check_upload(context: Context, prompt_format: PromptFormat) -> None:
+    """Refuse an upload that would send a prompt unasked, or replace another model. This needs the final train key."""
+    if context.config.until == "export" and context.config.export.hub_repo:
+        contents = UploadContents(context, folder_for(context), prompt_format, lineage_of(context))
+        contents.check_early(train_task(context).key)
 
 
 def check_template(context: Context, prompt_format: PromptFormat) -> None:

@@ -26,7 +26,14 @@ from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.chosen_settings import with_chosen_settings
 from ftpipe.stages.evaluation import held_out_scoring
 from ftpipe.stages.export import export, peek_exports
-from ftpipe.stages.preflight import check_bounded, check_output, check_prepared, check_tokenized
+from ftpipe.stages.preflight import (
+    check_bounded,
+    check_output,
+    check_prepared,
+    check_tokenized,
+    check_upload,
+    refuse_occupied,
+)
 from ftpipe.stages.prepare import Prepared, prepare
 from ftpipe.stages.run_identity import folder_for, train_task
 from ftpipe.stages.run_records import claim_folder, record_rows, record_stages, record_task
@@ -119,6 +126,7 @@ def _tokenize(state: RunState) -> None:
     state.finish("tokenize", state.tokenized.entry, state.tokenized.summary)
     check_tokenized(state.context, state.tokenized, state.options.halving_share)
     state.choose_settings()
+    check_upload(state.context, state.tokenized.prompt_format)
 
 
 def _train(state: RunState) -> None:
@@ -156,6 +164,7 @@ def _preview_tokenize(state: RunState) -> Preview:
         state.tokenized = tokenize_sample(context.data, state.prepared, state.bounded, state.scratch)
         check_tokenized(context, state.tokenized, halving_share=None)
         state.choose_settings()
+        check_upload(state.context, state.tokenized.prompt_format)
     return preview
 
 
@@ -198,13 +207,13 @@ def run_stages(context: Context, options: RunOptions) -> dict[str, Any]:
         context = state.context
         folder = RunWriter(folder_for(context), context.store.digests, context.reporter)
         # Taking the folder's lock already writes there.
-        folder.refuse_others(train_task(context).key)
-        has_run_this_round = share and "rounds" in folder.record and recorded_round(context, share)
+        refuse_occupied(context, folder)
+        has_run_this_round = share and "rounds" in folder.record and recorded_round(context, folder.record, share)
         if not has_run_this_round:
             with folder.working():
                 _run_in_folder(state, folder, started)
     # Successive halving ranks a sweep's trials by these held-out metrics.
-    paused = {"paused": (recorded_round(context, share) or {}).get("figures")} if share else {}
+    paused = {"paused": (recorded_round(context, folder.record, share) or {}).get("figures")} if share else {}
     return {**folder.record, "path": str(folder.path.absolute()), **paused}
 
 

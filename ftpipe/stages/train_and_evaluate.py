@@ -23,16 +23,21 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
 from ftpipe.runs.reproduction_check import check_result
+from ftpipe.runs.run import RunRecord
 from ftpipe.stages.banner import print_banner
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.doubted_labels import DoubtedLabels, objective_for_steps
 from ftpipe.stages.evaluation import HeldOut, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.stages.ratings import objective_on
 from ftpipe.stages.run_identity import held_out_id, train_task
 from ftpipe.stages.run_records import record_tokenizer, record_training, record_verdict
 from ftpipe.stages.tokenize import Tokenized
 from ftpipe.stages.train import Pause, Paused, Trainer, batches_of
 from ftpipe.training.checkpoints import read_state, with_joined_weights
+
+# In the figures of a trial that stopped early within a round: the step at which it would have paused.
+_ROUND_STEP = "round_step"
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ def train_and_evaluate(
     training = Training(config.train, objective, config.seed, keeps_base=is_trial, on_load=banner)
     model = LoadedModel(ModelSpec.of_run(context, prompt_format, training), workers)
     with closing(model), closing(ObjectiveRuntime(context, model)) as runtime:
-        runtime.set_up(tokenized.train, folder, will_train=will_train)
+        runtime.set_up(tokenized.train, objective_on(context, bounded), folder, will_train=will_train)
         held_out = HeldOut(runtime, tokenized, scoring)
         runtime.free_memory()
 
@@ -91,6 +96,7 @@ def train_and_evaluate(
         tuned = model.at(entry.folder / entry.result["chosen"])
         after = held_out.evaluate(tuned)
         folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
+        folder.update(known_answers=held_out.known_answers(tuned))
         DoubtedLabels(context, tuned, bounded, tokenized, batches).record(folder, entry, after)
         probed = probe_checkpoint(tuned)
 
@@ -123,23 +129,29 @@ def _figures_at(paused: Paused, model: LoadedModel, held_out: HeldOut) -> dict[s
 
 def _record_round(context: Context, folder: RunWriter, share: float, figures: dict[str, Any] | None) -> None:
     """Record a sweep trial's held-out metrics for one round of successive halving."""
-    record, measured_with = folder.record, digest_of(_round_key(context, None))
-    rounds = record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
-    figures = figures or (recorded_round(context, share) or {}).get("figures")
-    if rounds and not figures:
-        # The cache has been deleted or upgraded since this trial passed the round.
-        step = Pause(share).step_of(record["planned_steps"])
-        figures = next((each for each in rounds if each["step"] == step), None)
+    figures = figures or (recorded_round(context, folder.record, share) or {}).get("figures")
     context.store.put(_round_key(context, share), {"figures": figures})
     if figures:
-        rounds = [*(each for each in rounds if each["step"] != figures["step"]), figures]
+        step = Pause(share).step_of(folder.record.get("planned_steps", figures["step"]))
+        rounds = [each for each in _rounds_in(folder.record, context) if each["step"] != figures["step"]]
+        rounds.append(figures | ({_ROUND_STEP: step} if step != figures["step"] else {}))
+        measured_with = digest_of(_round_key(context, None))
         folder.update(rounds=sorted(rounds, key=lambda each: each["step"]), rounds_measured_with=measured_with)
 
 
-def recorded_round(context: Context, share: float) -> dict[str, Any] | None:
-    """Return a sweep trial's cached metrics for one round of successive halving, or None."""
+def recorded_round(context: Context, record: RunRecord, share: float) -> dict[str, Any] | None:
+    """Return a sweep trial's metrics for one round of successive halving, from its run.json or the cache, or None."""
     # The round's checkpoint may have been deleted, yet a repeated sweep must rank the trials the same way.
+    for each in _rounds_in(record, context) if "planned_steps" in record else []:
+        if each.get(_ROUND_STEP, each["step"]) == Pause(share).step_of(record["planned_steps"]):
+            return {"figures": {name: value for name, value in each.items() if name != _ROUND_STEP}}
     return context.store.get(_round_key(context, share))
+
+
+def _rounds_in(record: RunRecord, context: Context) -> list[dict[str, Any]]:
+    """Return the rounds that a run has recorded, if they were measured on these rows and with this scorer."""
+    measured_with = digest_of(_round_key(context, None))
+    return record.get("rounds", []) if record.get("rounds_measured_with", measured_with) == measured_with else []
 
 
 def _round_key(context: Context, share: float | None) -> list[Any]:

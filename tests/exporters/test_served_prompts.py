@@ -6,7 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from ftpipe.data.tokenizer import CHATML
-from ftpipe.exporters.gguf.export import GgufFormat, llama_server
+from ftpipe.exporters.gguf.check import llama_server
+from ftpipe.exporters.gguf.export import GgufFormat
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.transformers_4_compat import write_served_tokenizer

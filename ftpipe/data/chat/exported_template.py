@@ -6,16 +6,19 @@ The added Jinja must work in both transformers and llama.cpp, and must match `Di
 from typing import Any
 
 from ftpipe.data.chat.assistant_turns import ChatFormat
-from ftpipe.data.chat.template import TOOLS_AS_TEXT, Dialect, Renderer, Variables
+from ftpipe.data.chat.template import ASKED, TOOLS_AS_TEXT, Dialect, Renderer, Variables
 from ftpipe.data.tokenizer import Vocabulary
 
+_SERVERS_OWN = {"enable_thinking": True, "date_string": "01 Jan 2000", "datetime": "Jan 01 2000"}
+# A request that defines this variable too does mean its values of those.
+OVERRIDES = "ftpipe_overrides"
 _ESCAPES = str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})
 
 
 def served_template(
     tokenizer: Any, today: str, system: str | None, variables: Variables, *, has_tools_as_text: bool
 ) -> str | dict[str, str]:
-    """Return the chat template to export, with training's system prompt and template variables as defaults."""
+    """Return the chat template to export, with training's date, and its system prompt and variables as defaults."""
     renderer = Renderer(tokenizer, today, variables)
     defaults = renderer.variables.items()
     statements = [f"set {name} = {name} if {name} is defined else {_literal(value)}" for name, value in defaults]
@@ -26,13 +29,27 @@ def served_template(
     if renderer.no_tools is not None:
         statements.append("set tools = tools or []")
     original: str | dict[str, str] = tokenizer.chat_template
-    if not statements:
+    if not (statements or renderer.clock):
         return original
     # The last tag keeps the white space with which the template itself may begin.
-    prelude = "".join(f"{{%- {statement} %}}\n" for statement in statements) + "{{- '' }}"
+    prelude = "".join(f"{{%- {statement} %}}\n" for statement in statements) + renderer.clock + "{{- '' }}"
     if isinstance(original, str):
         return prelude + original
     return {name: prelude + text for name, text in original.items()}
+
+
+def against_server_defaults(renderer: Renderer) -> str:
+    """Return Jinja that undoes the variables which llama.cpp and Ollama define in every request, unasked."""
+    asked = [ASKED.as_dict()]
+    changing = [
+        name
+        for name, value in _SERVERS_OWN.items()
+        if renderer.reads(name)
+        and renderer.render(asked, prompt=True, more={name: value}) != renderer.render(asked, prompt=True)
+    ]
+    # No template defines `unset`. The lines that follow these then give each variable the value that training had.
+    statements = [f"set {name} = {name} if {OVERRIDES} is defined else unset" for name in changing]
+    return "".join(f"{{% {statement} %}}" for statement in statements) + ("{{ '' }}" if statements else "")
 
 
 def _default_system(dialect: Dialect, system: str) -> list[str]:

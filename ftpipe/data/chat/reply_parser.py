@@ -99,6 +99,13 @@ class ReplyFormat:
                 reasoning, text = before.strip().removeprefix(opener).strip(), text.lstrip()
         return Reply(text, reasoning, list(self._calls(text)), is_cut_off)
 
+    def letters(self, reply: Reply) -> str:
+        """Return a reply's reasoning and answer without white space and markup, in which servers differ."""
+        text = "".join((reply.reasoning + reply.content).split())
+        for markup in (self.lead, self.thought_opener, self.thought_closer, *_THINK):
+            text = text.replace("".join(markup.split()), "")
+        return text
+
     def _calls(self, text: str) -> Iterator[dict[str, Any]]:
         if '"name"' in self.call_opener:
             # Each call is one JSON object. Without the template's tag, no server would take it for a call.

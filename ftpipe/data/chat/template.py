@@ -65,8 +65,8 @@ class Renderer:
         except ValueError:
             raise unusable_template("the model has several templates and none is the default") from None
         self.shows_date = "strftime_now" in plain + with_tools
-        clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
-        self._plain, self._with_tools = clock + plain, clock + with_tools
+        self.clock = _stopped_clock(date.fromisoformat(today)) if self.shows_date else ""
+        self._plain, self._with_tools = self.clock + plain, self.clock + with_tools
         self.variables = {name: value for name, value in (variables or {}).items() if self.reads(name)}
         # Some templates loop over the tools without asking whether there are any.
         self.no_tools: Tools = None

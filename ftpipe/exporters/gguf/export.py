@@ -1,39 +1,25 @@
-"""The `gguf` format: refuses unsupported models early, writes and quantizes the file, and checks it in llama-server."""
+"""The `gguf` format: refuses unsupported models early, and writes and quantizes the file."""
 
 import hashlib
-import secrets
+import shlex
 import shutil
 import sys
-import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.util import find_spec
-from itertools import zip_longest
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
-
-from ftpipe.data.messages import Conversation, Message
-from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.tokenizer import load_tokenizer
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
+from ftpipe.exporters.gguf.check import probe_logits
 from ftpipe.exporters.gguf.families import Unsupported, architecture_of, family_of
-from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, rules_of, served_prompt_of
-from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, NotRun, Reference
+from ftpipe.exporters.gguf.tokenization import ServedPrompt, rules_of, served_prompt_of
+from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Reference
 from ftpipe.exporters.merged import write_merged
 from ftpipe.exporters.settings import ExportSettings
-from ftpipe.exporters.subprocesses import (
-    LOOPBACK,
-    Server,
-    environment_without,
-    free_port,
-    run_program,
-    serving,
-    threads,
-)
+from ftpipe.exporters.subprocesses import run_program, threads
 from ftpipe.exporters.transformers_4_compat import TOKENIZER_CONFIG
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.loading import load_config
@@ -60,11 +46,6 @@ KL_LIMITS = {
 # Formats that need no llama-quantize, with their bits per weight.
 _DIRECT = {"f16": 16.0, "bf16": 16.0, "q8_0": 8.5}
 _VOCABULARY_BYTES = 16 << 20
-_CONTEXT_TOKENS = 512
-# llama.cpp cuts the number of probabilities asked for to its vocabulary.
-_ALL_TOKENS = 1 << 21
-# Stands for a probability that fp32 rounds to zero.
-_LEAST_LOG_PROBABILITY = -104.0
 
 
 class GgufFormat(Format):
@@ -119,8 +100,11 @@ class GgufFormat(Format):
         limit = PRECISION_LIMITS[trained.precision] + KL_LIMITS[trained.settings.quantization]
         return reference.compare(lambda: probe_logits(trained, path), limit)
 
-    def usage(self, *, is_chat: bool) -> str:
-        return f"For an OpenAI-compatible server:\n\n```sh\nllama-server --model {self.path} --jinja --temp 0\n```\n"
+    def usage(self, trained: ExportInputs, path: Path) -> str:
+        held = ["--grammar", trained.answers.grammar] if trained.answers.grammar else []
+        command = shlex.join(["llama-server", "--model", self.path, "--jinja", "--temp", "0", *held])
+        # Without a key, any web page can read what llama-server answers.
+        return f"For an OpenAI-compatible server, with a key of your choice:\n\n    {command} --api-key KEY\n"
 
     def failure_advice(self, trained: ExportInputs) -> str:
         return "A finer export.quantization may pass."
@@ -204,55 +188,3 @@ def _convert(
     )
     if not path.is_file():
         raise FtpipeError(f"export.converter={converter} wrote no file. Name llama.cpp's convert_hf_to_gguf.py.")
-
-
-@contextmanager
-def llama_server(path: Path, longest_prompt: int = 0) -> Iterator[Server]:
-    """Serve a GGUF file on the CPU, since training may still hold the GPU."""
-    server = Server("llama-server", free_port(), secrets.token_hex(16))
-    context = longest_prompt + _CONTEXT_TOKENS
-    options = f"--host {LOOPBACK} --port {server.port} --ctx-size {context} --threads {threads()}"
-    fixed = "--parallel 1 --device none --no-warmup --no-webui --offline"
-    environment = environment_without("LLAMA_") | {"LLAMA_API_KEY": server.key}
-    with serving(server, ["llama-server", "--model", path, *options.split(), *fixed.split()], environment, "/health"):
-        yield server
-
-
-def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
-    """Return llama.cpp's log-probabilities on a few sample rows, for comparison with the trained model."""
-    if not shutil.which("llama-server"):
-        raise NotRun("llama.cpp's llama-server is not on PATH")
-    served = served_prompt_of(trained)
-    tokenizer, prompt_format = served.tokenizer, replace(trained.prompt_format, system=None)
-    letter = tokenizer.encode("a", add_special_tokens=False)[-1]
-    texts = [tokenizer.decode(row.ids, skip_special_tokens=True) for row in prompt_format.probe]
-    with llama_server(path, max(len(row.ids) for row in prompt_format.probe)) as server:
-        for text in [AWKWARD_TEXT, *texts]:
-            _compare_tokens(server, served, prompt_format, unicodedata.normalize("NFC", text).strip() or "a")
-        # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
-        prompts = [row.ids[: position + 1] for row in prompt_format.probe for position in row.positions]
-        return np.stack([_log_probabilities(server, ids, letter) for ids in prompts])
-
-
-def _compare_tokens(server: Server, served: ServedPrompt, prompt_format: PromptFormat, text: str) -> None:
-    """Check that llama.cpp, using the exported template, tokenizes a user message exactly as training would."""
-    messages, row = conversation(text), Conversation([Message.of("user", text)], [False])
-    request = {"content": served.as_sent(served.text(messages)), "add_special": True, "parse_special": True}
-    theirs, ours = server.post("/tokenize", request)["tokens"], list(prompt_format.encode(row).ids)
-    if theirs != ours:
-        place = next(place for place, (one, other) in enumerate(zip_longest(theirs, ours)) if one != other)
-        seen, wanted = (served.tokenizer.convert_ids_to_tokens(ids[place : place + 4]) for ids in (theirs, ours))
-        raise FtpipeError(
-            f"llama.cpp cuts a prompt into other tokens than training did: {seen} instead of {wanted}, from token "
-            f"{place + 1}. Update llama.cpp, or serve export.formats=[merged] with another program."
-        )
-
-
-def _log_probabilities(server: Server, ids: list[int], letter: int) -> np.ndarray:
-    # Probabilities come only with a whole character, so a letter is forced. The bias does not affect them.
-    forced = {"n_predict": 1, "temperature": 0, "logit_bias": [[letter, 1000]]}
-    answer = server.post("/completion", {"prompt": ids, "n_probs": _ALL_TOKENS, **forced})
-    tokens = answer["completion_probabilities"][0]["top_logprobs"]
-    # JSON has no NaN, so llama.cpp sends null, which NumPy turns back.
-    values = np.array([token["logprob"] for token in sorted(tokens, key=lambda token: token["id"])], np.float32)
-    return np.maximum(values, _LEAST_LOG_PROBABILITY)

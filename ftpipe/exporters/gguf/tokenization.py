@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ftpipe.data.chat.template import ANSWER, QUESTION, Renderer
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.data.tokenizer import any_of, leading_ids
-from ftpipe.exporters.format import ExportInputs, ExportRequest
+from ftpipe.exporters.format import ExportRequest
 from ftpipe.exporters.gguf.families import Family, Unsupported, family_of
 
 SPACE = "▁"
@@ -166,11 +166,6 @@ def served_prompt_of(request: ExportRequest) -> ServedPrompt:
 def conversation(*texts: str, system: str | None = None) -> list[MessageDict]:
     turns: list[MessageDict] = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     return [{"role": "system", "content": system}, *turns] if system else turns
-
-
-def stop_ids(trained: ExportInputs) -> list[int]:
-    stops = trained.generation_config()["eos_token_id"]
-    return [stops] if isinstance(stops, int) else list(stops)
 
 
 def _gets_space(stretch: str, spacing: Spacing, *, is_first: bool) -> bool:

@@ -13,9 +13,10 @@ from gguf import GGMLQuantizationType as Kind
 from gguf import GGUFValueType, GGUFWriter, TokenType
 from torch import Tensor
 
+from ftpipe.data.chat.exported_template import against_server_defaults
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.gguf.families import Architecture, Family, Unsupported, architecture_of
-from ftpipe.exporters.gguf.tokenization import SPACE, Rules, ServedPrompt, rules_of, served_prompt_of, stop_ids
+from ftpipe.exporters.gguf.tokenization import SPACE, Rules, rules_of, served_prompt_of
 from ftpipe.exporters.merged_tensors import MergedTensors
 from ftpipe.models.layers import text_modules
 from ftpipe.pipeline.errors import FtpipeError
@@ -48,7 +49,12 @@ def write_directly(trained: ExportInputs, path: Path, number_format: str, report
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in {**architecture.values, "vocab_size": rows}.items():
             writer.add_key_value(f"{family.name}.{key}", value, _VALUE_TYPES[type(value)])
-        _add_vocabulary(writer, served_prompt_of(trained), rows, stop_ids(trained), family)
+        _add_vocabulary(writer, trained, rows, family)
+        # llama-server's defaults: greedy, and with a request's temperature, from the whole distribution.
+        writer.add_sampling_temp(0.0)
+        writer.add_sampling_top_k(0)
+        writer.add_sampling_top_p(1.0)
+        writer.add_sampling_min_p(0.0)
         for name, shape in shapes.items():
             size = math.prod(gguf.quant_shape_to_byte_shape(shape, kinds[name]))
             writer.add_tensor_info(name, shape, np.dtype(np.float32), size, raw_dtype=kinds[name])
@@ -127,13 +133,15 @@ def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> I
         yield name, architecture.family.arranged(architecture.config, _tensor_role(name), part)
 
 
-def _add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: list[int], family: Family) -> None:
+def _add_vocabulary(writer: GGUFWriter, trained: ExportInputs, rows: int, family: Family) -> None:
     """Write the tokenizer into the GGUF file, padding or cutting the vocabulary to the embedding's size."""
+    served, stops = served_prompt_of(trained), trained.prompt_format.stop_token_ids
     tokenizer, rules = served.tokenizer, rules_of(served.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]
     kinds = _token_types(tokenizer, rules, texts)
-    kinds |= {number: TokenType.USER_DEFINED for number in kinds if texts[number] in family.shown_tokens}
+    shown = [number for number in kinds if texts[number] in family.shown_tokens]
+    kinds |= dict.fromkeys([*shown, *trained.answers.ordinary_tokens], TokenType.USER_DEFINED)
     fits_own = not rules.pre_tokenizer and rules.spacing == "never" and served.adds_bos
     own_model = family.own_tokenizer if fits_own else None
     writer.add_tokenizer_model(own_model or ("gpt2" if rules.pre_tokenizer else "llama"))
@@ -158,7 +166,8 @@ def _add_vocabulary(writer: GGUFWriter, served: ServedPrompt, rows: int, stops: 
     writer.add_add_eos_token(False)
     if tokenizer.chat_template:
         own = tokenizer.chat_template
-        lead = "{{ ' ' }}" if served.lead else ""
+        lead = against_server_defaults(served.renderer) if served.renderer else ""
+        lead += "{{ ' ' }}" if served.lead else ""
         templates = own if isinstance(own, dict) else {"default": own}
         writer.add_chat_template([{"name": name, "template": lead + text} for name, text in templates.items()])
 

@@ -9,13 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
+from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.chat.template import ANSWER, QUESTION, SYSTEM
 from ftpipe.data.messages import MessageDict, Tools
 from ftpipe.exporters.format import ExportInputs, ExportRequest, Format
 from ftpipe.exporters.gguf.export import GgufFormat, check_served_prompt
-from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of, stop_ids
+from ftpipe.exporters.gguf.tokenization import AWKWARD_TEXT, ServedPrompt, conversation, served_prompt_of
 from ftpipe.exporters.logit_check import Check, NotRun, Reference, attempted
-from ftpipe.exporters.ollama.modelfile import modelfile
+from ftpipe.exporters.ollama.modelfile import context_tokens, modelfile
 from ftpipe.exporters.ollama.template_layout import (
     PROBED_TOOLS,
     PROBED_TURNS,
@@ -24,6 +25,7 @@ from ftpipe.exporters.ollama.template_layout import (
     layout_of,
     tool_layout_of,
 )
+from ftpipe.exporters.servers.answer_check import CHECKED_TOKENS, gives, mismatch, prompt_of
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.subprocesses import (
     LOOPBACK,
@@ -42,6 +44,7 @@ from ftpipe.pipeline.progress import Reporter, count
 _NAME = re.compile(r"(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 _MODEL = "checked"
 _ROOM_FOR_AN_ANSWER = 256
+_ADVICE = "Update Ollama, or use export.formats=[gguf] with llama.cpp."
 
 
 class OllamaFormat(Format):
@@ -71,12 +74,12 @@ class OllamaFormat(Format):
         return GgufFormat().size(parameters, replace(settings, converter=None), precision)
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
+        own = {"num_ctx": context_tokens(trained), "Ollama's presence": bool(shutil.which("ollama"))}
         # Its check loads the GGUF file.
-        return {**GgufFormat().spec(trained), "Ollama's presence": bool(shutil.which("ollama"))}
+        return {**GgufFormat().spec(trained), **own}
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
-        text = modelfile(GgufFormat.path, served_prompt_of(trained), trained.prompt_format.system, stop_ids(trained))
-        write_text(path, text)
+        write_text(path, modelfile(GgufFormat.path, trained))
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
         return attempted(lambda: {"reason": check_modelfile(trained, path, reference.run_folder / GgufFormat.path)})
@@ -103,7 +106,7 @@ def check_modelfile(trained: ExportInputs, path: Path, gguf: Path) -> str:
     if not shutil.which("ollama"):
         raise NotRun("ollama is not on PATH")
     served = served_prompt_of(trained)
-    prompts = compare_prompts(served, trained.prompt_format.system, path, gguf)
+    prompts = _compare_in_ollama(trained, served, path, gguf)
     said = f"Ollama loads it, and gives {count(prompts, 'prompt')} the text and the number of tokens that training did"
     if ignores_templates(served) and served.renderer:
         return f"{said}; it writes tools its own way"
@@ -142,8 +145,9 @@ def installed_version() -> tuple[int, ...] | None:
     return version if any(version) else None
 
 
-def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, gguf: Path) -> int:
-    """Check that Ollama renders and tokenizes test prompts as training did, and return how many were checked."""
+def _compare_in_ollama(trained: ExportInputs, served: ServedPrompt, modelfile: Path, gguf: Path) -> int:
+    """Check how Ollama renders, tokenizes and answers test prompts, and return how many prompts were checked."""
+    system = trained.prompt_format.system
     # Ollama's tokenizer for Gemma 4 merges a run of spaces in any order, which no export can change.
     awkward = re.sub("  +", "\t\t", AWKWARD_TEXT) if ignores_templates(served) else AWKWARD_TEXT
     asked = conversation(awkward)
@@ -158,7 +162,8 @@ def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, g
         ]
         if not ignores_templates(served) and tool_layout_of(served, layout):
             cases.append((PROBED_TURNS, default + PROBED_TURNS, PROBED_TOOLS))
-    longest = max(served.token_count(served.text(trained, tools)) for _, trained, tools in cases)
+    lengths = [served.token_count(served.text(as_trained, tools)) for _, as_trained, tools in cases]
+    longest = max(*lengths, len(prompt_of(trained.question, trained.prompt_format)))
     # On the CPU, since training may still hold the GPU.
     options = {"num_predict": 1, "num_ctx": longest + _ROOM_FOR_AN_ANSWER, "num_gpu": 0, "num_thread": threads()}
     with private_ollama(modelfile.parent) as (server, environment):
@@ -166,9 +171,11 @@ def compare_prompts(served: ServedPrompt, system: str | None, modelfile: Path, g
         clone(modelfile, home / "Modelfile")
         link_or_clone(gguf, home / GgufFormat.path)
         run_program(["ollama", "create", _MODEL], "ollama create", "Update Ollama.", env=environment, cwd=home)
-        for sent, trained, tools in cases:
+        for sent, as_trained, tools in cases:
             request = {"model": _MODEL, "messages": sent, "tools": tools, "stream": False, "options": options}
-            _compare(server, request, served, trained)
+            _compare(server, request, served, as_trained)
+        if served.renderer:
+            _compare_answer(server, trained, options | {"num_predict": CHECKED_TOKENS})
     return len(cases)
 
 
@@ -181,13 +188,31 @@ def _compare(server: Server, request: dict[str, Any], served: ServedPrompt, mess
         text = served.as_sent(text)
     if ignores_templates(served) and not served.renderer:
         route, request = "/api/generate", request | {"prompt": text, "raw": True}
-    advice = "Update Ollama, or use export.formats=[gguf] with llama.cpp."
     shown = server.post(route, request | {"_debug_render_only": True}).get("_debug_info", {})
     if (seen := shown.get("rendered_template")) != text:
-        raise FtpipeError(f"Ollama renders a prompt as {seen!r}, and training as {text!r}. {advice}")
+        raise FtpipeError(f"Ollama renders a prompt as {seen!r}, and training as {text!r}. {_ADVICE}")
     # An answer that ends within a character has no counts, so this one is made to begin with JSON's quote mark.
     counted = server.post(route, request | {"format": {"const": "a"}}).get("prompt_eval_count")
     if counted != tokens:
         raise FtpipeError(
-            f"Ollama cuts the prompt {text!r} into {counted} tokens, and training into {tokens}. {advice}"
+            f"Ollama cuts the prompt {text!r} into {counted} tokens, and training into {tokens}. {_ADVICE}"
         )
+
+
+def _compare_answer(server: Server, trained: ExportInputs, options: dict[str, Any]) -> None:
+    """Check that a chat request gets the text that the model writes, greedily, after the same prompt."""
+    prompt_format, question = trained.prompt_format, trained.question
+    request = {"model": _MODEL, "stream": False, "options": options}
+    chat = request | {"messages": conversation(question)}
+    prompt = server.post("/api/chat", chat | {"_debug_render_only": True})["_debug_info"]["rendered_template"]
+    greedy = request | {"prompt": prompt, "raw": True, "options": options | {"top_k": 1, "repeat_penalty": 1}}
+    # The first request fills Ollama's cache of prompts, so that the next two are computed, and rounded, alike.
+    server.post("/api/generate", greedy | {"options": options | {"num_predict": 1}})
+    written = server.post("/api/generate", greedy)
+    text = written.get("thinking", "") + written["response"]
+    expected = prompt_format.markup.read(text, is_cut_off=written.get("done_reason") != "stop")
+    answer = server.post("/api/chat", chat)
+    message, is_cut_off = answer["message"], answer.get("done_reason") != "stop"
+    served = Reply(message["content"], message.get("thinking", ""), message.get("tool_calls", []), is_cut_off)
+    if not gives(prompt_format, served, expected):
+        raise FtpipeError(f"{mismatch(server, question, served, expected)}. {_ADVICE}")

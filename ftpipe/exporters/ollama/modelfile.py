@@ -3,7 +3,8 @@
 import re
 
 from ftpipe.data.chat.template import SYSTEM
-from ftpipe.exporters.gguf.tokenization import ServedPrompt
+from ftpipe.exporters.format import ExportInputs
+from ftpipe.exporters.gguf.tokenization import served_prompt_of
 from ftpipe.exporters.ollama.template_layout import (
     TOOLS,
     BuiltInRenderer,
@@ -32,11 +33,22 @@ JSON_AS_TRAINED = [
     *['$to := len (print (slice $json 0 $at) ",")', "slice $json $from $to", '" "', "$from = $to"],
     *["end", "end", "slice $json $from", "end"],
 ]
+_GREEDY = [
+    "PARAMETER temperature 0",
+    "# Ollama's OpenAI endpoint sets a temperature of 1 unless the request has one. To sample, remove the next line.",
+    "PARAMETER top_k 1",
+    "PARAMETER repeat_penalty 1",
+]
+_LEAST_CONTEXT = 8192
+# This prints nothing. Ollama takes the text around .Thinking for the tags that set an answer's reasoning apart.
+_THOUGHT_TAGS = "\n{{- range .Messages }}{{ if false }}<think>{{ .Thinking }}</think>{{ end }}{{ end }}"
 _ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
 
 
-def modelfile(gguf_name: str, served: ServedPrompt, system: str | None, stop_ids: list[int]) -> str:
-    stops = [text for text in (served.tokenizer.decode([number]) for number in stop_ids) if text.strip()]
+def modelfile(gguf_name: str, trained: ExportInputs) -> str:
+    served, system = served_prompt_of(trained), trained.prompt_format.system
+    stop_texts = (served.tokenizer.decode([number]) for number in trained.prompt_format.stop_token_ids)
+    stops = [text for text in stop_texts if text.strip()]
     lines = [f"FROM ./{gguf_name}"]
     if served.renderer is None:
         lines.append('TEMPLATE "{{ .Prompt }}"')
@@ -50,14 +62,22 @@ def modelfile(gguf_name: str, served: ServedPrompt, system: str | None, stop_ids
         # A Modelfile has no escapes, but Go's strings do.
         quoted = _quoted(system) if system else None
         template = _go_template(layout, tool_layout_of(served, layout), None if quoted else system)
-        lines.append(f'TEMPLATE """{template}"""')
+        lines.append(f'TEMPLATE """{template}{_THOUGHT_TAGS if trained.answers.thinks else ""}"""')
         if quoted:
             lines.append(f"SYSTEM {quoted}")
         # A template can end a turn with text that is no token.
         if (ending := ending_of(served.renderer)) and not any(stop in ending for stop in stops):
             stops.append(ending)
     lines += [f"PARAMETER stop {text}" for text in map(_quoted, stops) if text]
+    lines += [*_GREEDY, f"PARAMETER num_ctx {context_tokens(trained)}"]
     return "\n".join(lines) + "\n"
+
+
+def context_tokens(trained: ExportInputs) -> int:
+    """Return a context with room for a prompt twice as long as the longest row, and an answer to it."""
+    # Ollama drops the start of a longer prompt without a word, and reserves memory for the whole context.
+    needed = 2 * trained.prompt_format.longest + trained.most_new_tokens
+    return trained.base.within_context(max(1 << needed.bit_length(), _LEAST_CONTEXT))
 
 
 def _without_template(built_in: BuiltInRenderer, system: str | None) -> list[str]:

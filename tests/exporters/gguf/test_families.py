@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoTokenizer, Qwen3_5Tokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from ftpipe import InputError
-from ftpipe.exporters.gguf.export import GgufFormat, llama_server, probe_logits
+from ftpipe.exporters.gguf.check import llama_server, probe_logits
+from ftpipe.exporters.gguf.export import GgufFormat
 from ftpipe.exporters.ollama.export import OllamaFormat, check_modelfile, installed_version, private_ollama
 from ftpipe.exporters.settings import ExportSettings
 from tests.data.labelling import trl_template, user

@@ -8,7 +8,8 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from ftpipe import FtpipeError
-from ftpipe.exporters.gguf.export import GgufFormat, llama_server, probe_logits
+from ftpipe.exporters.gguf.check import llama_server, probe_logits
+from ftpipe.exporters.gguf.export import GgufFormat
 from ftpipe.exporters.gguf.tokenization import TEKKEN
 from tests.data.labelling import trl_template, user
 from tests.exporters.gguf_support import (

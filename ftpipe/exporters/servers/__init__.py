@@ -1,0 +1,1 @@
+"""Starting the OpenAI-compatible servers, guarding them, and checking their answers."""
