@@ -1,7 +1,6 @@
 """Checks that span several settings, and the defaults that depend on other settings."""
 
 import codecs
-import re
 import sys
 from dataclasses import replace
 from datetime import date
@@ -19,6 +18,7 @@ from ftpipe.pipeline.cache_store import default_cache
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.setting_declarations import Condition, value_of
 from ftpipe.pipeline.unused_settings import enforce_facts, refusal
+from ftpipe.pipeline.user_patterns import UserPattern
 from ftpipe.runs.settings import EXPECTED_RESULT, Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, SCORE_NAMES, EvalSettings
@@ -107,10 +107,7 @@ def _check_eval(settings: EvalSettings) -> None:
         )
     if settings.regex is not None and settings.labels:
         raise InputError("eval.regex and eval.labels belong to different scorers. Keep one of them.")
-    try:
-        re.compile(settings.regex or "")
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InputError(f"eval.regex={settings.regex} is no regular expression: {error}.") from None
+    UserPattern(settings.regex or "", f"eval.regex={settings.regex}")
 
 
 def _check_shares(config: Config) -> None:

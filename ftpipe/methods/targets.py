@@ -8,10 +8,10 @@ from fnmatch import translate
 from ftpipe.models.experts import Experts
 from ftpipe.models.layers import delta_net_outputs
 from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.user_patterns import UserPattern
 
 EXPERTS = "experts"
-_RANGE = re.compile(r"(?<![^.])(\d+)-(\d+)(?![^.])")
-_MOST_LAYERS = 10_000
+_RANGE = re.compile(r"(?<![^.])(\d{1,9})-(\d{1,9})(?![^.])")
 # Stacked experts fuse these two layers, which are separate in dense models and in the weight files.
 _FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 
@@ -69,12 +69,12 @@ def refuse_quantized(saved: list[str]) -> None:
 def _matches(pattern: str, names: Collection[str], experts: Experts) -> set[str]:
     if pattern == EXPERTS and (routed := {*experts.stacks, *experts.layers}):
         return routed
-    expression = _expression(pattern)
+    expression = _expression(pattern, names)
     # The end of a name, or else a module that holds layers.
-    ends, holds = re.compile(rf"(.*\.)?{expression}"), re.compile(rf"(.*\.)?{expression}\..*")
-    found = set(filter(ends.fullmatch, names))
+    ends, holds = (UserPattern(rf"(.*\.)?{expression}{rest}", f"{pattern} in method.targets") for rest in ("", r"\..*"))
+    found = set(filter(ends.matches_whole, names))
     if not found or "*" in pattern or "?" in pattern:
-        found = (found or set(filter(holds.fullmatch, names))).difference(experts.routers)
+        found = (found or set(filter(holds.matches_whole, names))).difference(experts.routers)
     if not found:
         known = _last_parts(names)
         known += [EXPERTS] if experts.stacks or experts.layers else []
@@ -96,15 +96,16 @@ def _why_not(pattern: str, names: Collection[str], experts: Experts) -> str:
     return " This method reaches no routed experts in it." if own == EXPERTS else ""
 
 
-def _expression(pattern: str) -> str:
+def _expression(pattern: str, names: Collection[str]) -> str:
     """Translate a pattern with wildcards and layer ranges, such as `layers.8-15.*_proj`, into a regular expression."""
     pieces, expression = _RANGE.split(pattern), ""
+    numbers = sorted({int(part) for name in names for part in name.split(".") if part.isdecimal()})
     for at in range(0, len(pieces), 3):
         # fnmatch's own end of the text would stand in the middle.
         expression += translate(pieces[at]).removesuffix(r"\Z")
         if at + 1 < len(pieces):
-            first, last = int(pieces[at + 1]), min(int(pieces[at + 2]), _MOST_LAYERS)
-            expression += f"(?:{'|'.join(map(str, range(first, last + 1))) or '(?!)'})"
+            first, last = int(pieces[at + 1]), int(pieces[at + 2])
+            expression += f"(?:{'|'.join(str(each) for each in numbers if first <= each <= last) or '(?!)'})"
     return expression
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.pipeline.package_versions import require_package
+from ftpipe.pipeline.user_patterns import UserPattern
 from ftpipe.scorers.base import Answered, MatchScorer, Scorer, Scores
 
 # A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
@@ -68,7 +69,8 @@ class Number(MatchScorer):
         text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
         *before, rest = _RESULT_MARKER.split(text)
         marked = _NUMBER.search(rest) if before else None
-        if not (match := marked or _last_match(_NUMBER, text)):
+        # An answer's reasoning comes before its result.
+        if not (match := marked or next(reversed([*_NUMBER.finditer(text)]), None)):
             return None
         value = Fraction(match["value"].replace(",", "")) / int(match["divisor"] or 1)
         return -value if match["sign"] else value
@@ -84,17 +86,12 @@ class Regex(MatchScorer):
         return f"same group of {self.regex or _AS_IN_GSM8K}"
 
     def extract(self, reply: Reply) -> str | None:
-        match = _last_match(self.regex or _AS_IN_GSM8K, reply.content)
-        found = match and match[min(match.re.groups, 1)]
+        text = self.regex or _AS_IN_GSM8K
+        match = UserPattern(text, f"The pattern {text}").last_match(reply.content)
+        found = match[min(match.re.groups, 1)] if match else None
         if found is None:
             return None
         return found.strip().replace(",", "") if _GROUPED_NUMBER.fullmatch(found.strip()) else found.strip()
-
-
-def _last_match(pattern: str | re.Pattern[str], text: str) -> re.Match[str] | None:
-    """Return a pattern's last match, since an answer's reasoning comes before its result."""
-    matches = list(re.finditer(pattern, text))
-    return matches[-1] if matches else None
 
 
 class JsonValue(MatchScorer):

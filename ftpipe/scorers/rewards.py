@@ -10,6 +10,7 @@ from typing import Any
 from ftpipe.data.eval_questions import Question
 from ftpipe.pipeline.errors import InputError, did_you_mean
 from ftpipe.pipeline.progress import count
+from ftpipe.pipeline.user_patterns import UserPattern
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.builtin import SCORERS, Regex
 from ftpipe.scorers.function import FunctionScorer, names_a_function
@@ -38,7 +39,8 @@ class FormatReward(Scorer):
     def _matches(self, answer: Answered) -> bool:
         if self.pattern is None:
             return bool(answer.reply.reasoning and answer.reply.content.strip())
-        return bool(re.fullmatch(self.pattern, answer.reply.text.strip(), re.DOTALL))
+        pattern = UserPattern(self.pattern, f"objective.format_regex={self.pattern}", re.DOTALL)
+        return pattern.matches_whole(answer.reply.text.strip())
 
 
 @dataclass(frozen=True)
@@ -148,10 +150,7 @@ def check_reward_settings(settings: Rewards) -> None:
             "Give one for each, in the same order."
         )
     for key, pattern in (("answer_regex", settings.answer_regex), ("format_regex", settings.format_regex)):
-        try:
-            re.compile(pattern or "")
-        except (re.error, RecursionError, OverflowError) as error:
-            raise InputError(f"objective.{key}={pattern} is no regular expression: {error}.") from None
+        UserPattern(pattern or "", f"objective.{key}={pattern}")
     if (settings.target_tokens or 0) >= settings.max_new_tokens:
         raise InputError(
             f"objective.target_tokens={settings.target_tokens} must be below "
