@@ -1,12 +1,13 @@
 """Answering the rows of data.path, and writing them back with their predictions: the work of `ftpipe predict`."""
 
+import errno
 import glob
 import json
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -26,7 +27,7 @@ from ftpipe.data.sources.data_paths import Source, dataset_items
 from ftpipe.data.sources.source_notes import check_files
 from ftpipe.open_model import OpenModel
 from ftpipe.pipeline.atomic_files import remove_scratch, replacing, user_path
-from ftpipe.pipeline.errors import InputError, did_you_mean
+from ftpipe.pipeline.errors import NO_ROOM, FtpipeError, InputError, did_you_mean, explain_write_failures, is_in_use
 from ftpipe.pipeline.progress import count
 from ftpipe.pipeline.unused_settings import refusal
 from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, METRICS, RECORD, Run
@@ -54,10 +55,9 @@ def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column
         rows = _InputRows(files, RowFilter(conditions), context.config.data.broken_rows == "skip", predictor, options)
         output = _survey(rows, out, model)
         names = _new_names(output.columns, column)
-        remove_scratch(out.parent, is_shared=True, of=out.name)
-        with replacing(out) as scratch, TemporaryFile("w+", encoding="utf-8", dir=out.parent) as spool:
-            with closing(predictor.answers(rows.prompts(), sum(output.is_kept), options)) as answers:
-                added = _spooled((own for _, own in answers), spool, output, names)
+        with _writing(out) as scratch, TemporaryFile("w+", encoding="utf-8", dir=out.parent) as spool:
+            with closing(rows.answers(sum(output.is_kept), context.store.root)) as answers:
+                added = _spooled(answers, spool, output, names)
             with ExitStack() as watching:
                 for source in sources:
                     watching.enter_context(source.watch.reading())
@@ -76,6 +76,26 @@ def predict_file(model: OpenModel, options: GenerationOptions, out: Path, column
     may_teach = not (model.run or options.labels) and model.prompt_format.is_chat and predictor.whole
     if may_teach and (command := _command_to_train(model, rows, output, added, keeps_encoding=not encoding)):
         reporter.info(f"To train on them: {command}")
+
+
+@contextmanager
+def _writing(out: Path) -> Iterator[Path]:
+    """Yield a temporary path that then becomes `out`, and explain a folder that has no room or takes no files."""
+    try:
+        remove_scratch(out.parent, is_shared=True, of=out.name)
+        with replacing(out) as scratch:
+            yield scratch
+    except OSError as error:
+        folder = out.absolute().parent
+        if error.errno in NO_ROOM:
+            raise FtpipeError(
+                f"The disk is full: no room to write {out.name} in {folder}. Any earlier file there is unchanged, and "
+                "what has been predicted is kept. Free some space and run the same command again, or point --out at "
+                "a larger disk."
+            ) from error
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EEXIST) and not is_in_use(error):
+            raise InputError(f"Cannot write {out.name} in {folder}: {error.strerror}. Choose another --out.") from error
+        raise
 
 
 def _check_not_needed(out: Path, model: OpenModel, sources: list[Source]) -> None:
@@ -147,8 +167,12 @@ class _InputRows:
     # How many rows could not be read, by file.
     broken: Counter[str] = field(default_factory=Counter)
 
-    def prompts(self) -> Iterator[tuple[Entry, Prompt]]:
-        return ((entry, prompt) for _, entry, prompt in self.read() if prompt is not None)
+    def answers(self, total: int, cache: Path) -> Generator[list[Prediction], None, None]:
+        """Yield the answers to each row that is kept."""
+        prompts = ((entry, prompt) for _, entry, prompt in self.read() if prompt is not None)
+        # The output is written in between, and may be on another disk.
+        with explain_write_failures(cache), closing(self.predictor.answers(prompts, total, self.options)) as answers:
+            yield from (own for _, own in answers)
 
     def read(self) -> Iterator[tuple[PromptFile, Entry, Prompt | None]]:
         """Yield each entry with its prompt, which is empty for a blank or broken row, and None for one left out."""

@@ -12,6 +12,7 @@ _IN_USE = (5, 32, 33, 1224)
 # Windows has numbers of its own: access denied, write-protected, and two for a full disk.
 _FROM_WINDOWS = {5: errno.EACCES, 19: errno.EROFS, 39: errno.ENOSPC, 112: errno.ENOSPC}
 _MOST_FAULTS = 50
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class FtpipeError(Exception):
@@ -84,7 +85,7 @@ def explain_write_failures(*folders: Path) -> Iterator[None]:
     except Exception as error:
         code = _error_number(error)
         place = getattr(error, "filename", None) or " or ".join(dict.fromkeys(map(str, folders)))
-        if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if code in NO_ROOM:
             raise FtpipeError(
                 f"The disk is full: no room to write in {place}. Finished stages and the last checkpoint are intact. "
                 "Free some space and run the same command again, or point cache= and output= at a larger disk."

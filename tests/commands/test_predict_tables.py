@@ -6,9 +6,12 @@ prediction shows which row it belongs to, and holds every character that a promp
 
 import codecs
 import csv
+import errno
+import gc
 import io
 import json
 import math
+import os
 import random
 from dataclasses import replace
 from datetime import date, datetime, time
@@ -24,6 +27,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
+from ftpipe import FtpipeError
 from ftpipe.commands.predict import GenerationOptions
 from ftpipe.commands.predict_file import predict_file
 from ftpipe.data.prompt_format import PromptFormat
@@ -476,3 +480,59 @@ def test_the_guard_against_formulas_is_neither_trained_nor_prompted(predict, sou
     assert read("out.csv") == list(zip(prompts, prompts, strict=True))
     predict("out.csv", "again.jsonl", columns={"prompt": "answer"})
     assert [row["prediction"] for row in load_rows("again.jsonl")] == prompts
+
+
+@pytest.mark.parametrize("stray", ["Z1048576", "XFD1048576", "C9"])
+def test_a_stray_space_adds_no_rows_and_moves_no_column(predict, stray):
+    book = openpyxl.Workbook()
+    for row in (["prompt"], ["a"], [], ["b"]):
+        book.active.append(row)
+    book.active[stray] = " "
+    book.save("in.xlsx")
+    assert "Wrote 3 rows" in predict("in.xlsx", "out.xlsx")
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert [sheet[each].value for each in ("B1", "B2", "B3", "B4", stray)] == ["prediction", "a", None, "b", " "]
+
+
+def test_a_row_far_below_the_others_is_answered_in_its_place(predict):
+    book = openpyxl.Workbook()
+    for place, text in {"B1": "prompt", "B2": "a", "B900000": "b", "C900001": "#N/A"}.items():
+        book.active[place] = text
+    book.save("in.xlsx")
+    assert "Wrote 3 rows" in predict("in.xlsx", "out.xlsx")
+    sheet = openpyxl.load_workbook("out.xlsx").active
+    assert [sheet[each].value for each in ("D1", "D2", "D900000", "C900001")] == ["prediction", "a", "b", "#N/A"]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("room", [2000, 31_000])
+@pytest.mark.parametrize("source", ["jsonl", "xlsx"])
+def test_a_full_disk_is_named_and_the_earlier_output_stays_whole(predict, source, room):
+    resource = pytest.importorskip("resource")
+    draw, limits = random.Random(0), resource.getrlimit(resource.RLIMIT_FSIZE)
+    save_rows(f"in.{source}", [{"prompt": "a", "note": draw.randbytes(15_000).hex()} for _ in range(4)])
+    Path("results").mkdir()
+    for out in (Path("results", f"out.{suffix}") for suffix in SUFFIXES):
+        out.write_text("earlier")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(FtpipeError) as refusal:
+                predict(f"in.{source}", out)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert f"no room to write {out.name} in {out.parent.absolute()}." in str(refusal.value)
+        assert out.read_text() == "earlier" and [*out.parent.iterdir()] == [out]
+        out.unlink()
+    gc.collect()
+
+
+def test_a_full_cache_and_a_folder_that_cannot_be_made_are_named_too(predict, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    save_rows("in.csv", [{"prompt": "a"}])
+    with pytest.raises(FtpipeError, match=r"Cannot write out\.csv in .*in\.csv: .*another --out"):
+        predict("in.csv", "in.csv/out.csv")
+    monkeypatch.setattr(LoadedModel, "generate", fail)
+    with pytest.raises(FtpipeError, match=r"no room to write in \S*cache\. "):
+        predict("in.csv", "out.csv")

@@ -3,15 +3,19 @@
 A library that loads and saves a workbook would drop the results of its formulas, and much of what is drawn in it.
 """
 
+import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from functools import cache, cached_property
 from html import unescape
-from itertools import chain
+from io import BytesIO
+from itertools import chain, pairwise
 from math import isfinite
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from traceback import clear_frames
 from typing import Any
 from xml.sax.saxutils import escape
 from zipfile import ZipFile
@@ -23,16 +27,19 @@ from ftpipe.data.sources.file_formats import open_raw
 from ftpipe.data.sources.headers import Header, extent
 from ftpipe.data.sources.readers import cell_text, sheet_header, table_row
 from ftpipe.data.sources.workbooks import read_sheet, row_cells, sheet_rows, style_of
+from ftpipe.pipeline.atomic_files import SCRATCH_SUFFIX
 from ftpipe.pipeline.errors import InputError
 
 _MOST_ROWS, _MOST_CHARACTERS, _MOST_DIGITS = 1_048_576, 32_767, 15
+# More empty rows in a row than this are not part of the table.
+_LONGEST_GAP = 1000
 _DATE_FORMATS = {datetime: "yyyy-mm-dd hh:mm:ss", date: "yyyy-mm-dd", time: "hh:mm:ss", timedelta: "[h]:mm:ss"}
 # Earlier dates are counted differently by each program, or not at all.
 _FIRST_DAY = date(1900, 3, 1)
 # The characters that XML cannot hold, and text that looks like the escape for one.
 _ESCAPED = re.compile(r"[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
-_HAS_CONTENT = re.compile(r"<(\w+:)?(v|f|is)\b")
 _ERROR, _FORMULA = re.compile(r"<(?:\w+:)?v>(#[^<]*)"), re.compile(r"<(?:\w+:)?f\b[^>]*>([^<]+)")
+_ANY_FORMULA = re.compile(r"<(\w+:)?f\b")
 _SPANS = re.compile(r"""\sspans\s*=\s*["'][^"']*["']""")
 _DIMENSION = re.compile(r"""(<(?:\w+:)?dimension\s+ref\s*=\s*["'][A-Z]+\d+:)([A-Z]+)""")
 
@@ -44,12 +51,19 @@ class SheetTable(InputTable):
         super().__init__(source, number, expected)
         self.sheet = read_sheet(self.location, source.sheet, expected)
         self.header = sheet_header(self.sheet, expected, self.location)
-        self._names = unique_names(self.header.cells)
+        # A formula without a result, or with an error, takes up its row and its column too.
+        width = max([self.sheet.width, *(column + 1 for _, column in self._without_values)])
+        self._names = unique_names(self.header.cells, width)
+        filled = {*self.sheet.values, *(row for row, _ in self._without_values)}
+        pairs = pairwise([self.header.line - 1, *sorted(row for row in filled if row >= self.header.line)])
+        gaps = (range(before + 1 if row - before <= _LONGEST_GAP else row, row + 1) for before, row in pairs)
+        self._rows = list(chain.from_iterable(gaps))
 
     def entries(self) -> Iterator[Entry]:
-        for number, cells in enumerate(self.sheet.texts[self.header.line :], self.header.line + 1):
+        for row in self._rows:
+            cells = self.sheet.texts.get(row, [])
             is_row = extent(cells) and not self.header.is_repeated_by(cells)
-            yield Entry(number, table_row(self._names, cells, self.header) if is_row else None)
+            yield Entry(row + 1, table_row(self._names, cells, self.header) if is_row else None)
 
     def values(self, entry: Entry) -> Record:
         row = entry.line - 1
@@ -74,6 +88,8 @@ class SheetTable(InputTable):
         return found
 
     def _value(self, row: int, column: int) -> Any:
+        if column >= len(self.sheet.values.get(row, ())):
+            return self._without_values.get((row, column))
         value, text = self.sheet.values[row][column], self.sheet.texts[row][column]
         if isinstance(value, str):
             return cell_text(value) or self._without_values.get((row, column))
@@ -96,11 +112,11 @@ class SheetTable(InputTable):
                 )
 
     def _widened(self, xml: str, added: Added) -> str:
-        answers = zip(range(self.header.line, len(self.sheet.texts)), added.read(), strict=False)
+        answers = zip(self._rows, added.read(), strict=False)
         new = {self.header.line - 1: list(added.columns)} | {row: cells for row, (cells,) in answers}
-        # A formula without a result, or with an error, takes up its column too.
-        cells = (each for _, row in sheet_rows(xml) for each in row_cells(row))
-        first = 1 + max(column for column, cell in cells if _HAS_CONTENT.search(cell["content"] or ""))
+        # A formula takes up its column even if its result is blank.
+        formulas = (each for _, row in sheet_rows(xml) if _ANY_FORMULA.search(row[0]) for each in row_cells(row))
+        first = max([len(self._names), *(column + 1 for column, cell in formulas if _ANY_FORMULA.search(cell[0]))])
         pieces, done = [], 0
         for number, row in sheet_rows(xml):
             if any(cell is not None for cell in new.get(number, ())):
@@ -172,29 +188,41 @@ class _AllDigits(float):
 
 def write_workbook(sheet_name: str | None, path: Path, table: Converted, added: Added) -> None:
     from xlsxwriter import Workbook
+    from xlsxwriter.exceptions import FileCreateError
 
     names = [*table.columns, *added.columns]
     rows = chain(table.heading_with(added), ([row.get(name) for name in names] for row in table.read()))
-    with Workbook(path, {"constant_memory": True}) as book:
-        sheet, style = (
-            book.add_worksheet(sheet_name),
-            cache(lambda code: code and book.add_format({"num_format": code})),
-        )
-        for at, values in enumerate(rows):
-            for column, given in enumerate(values):
-                if (value := _sheet_value(plain(given))) is None:
-                    continue
-                if not isinstance(value, str):
-                    code = given.code if isinstance(given, Formatted) else _DATE_FORMATS.get(type(value))
-                    sheet.write(at, column, value, style(code))
-                    continue
-                _check_length(value)
-                if value.startswith("<r>") and value.endswith("</r>"):
-                    # xlsxwriter would take this text for its own markup.
-                    sheet.write_rich_string(at, column, value[0], value[1], value[2:])
-                else:
-                    # `write` would take some texts for formulas or links.
-                    sheet.write_string(at, column, value)
+    # xlsxwriter's own files go beside the output, so that only that disk can be full, and are named as scratch is.
+    suffix, content = f".{os.getpid()}{SCRATCH_SUFFIX}", BytesIO()
+    with TemporaryDirectory(suffix, path.name, path.parent, ignore_cleanup_errors=True) as folder:
+        try:
+            with Workbook(content, {"constant_memory": True, "tmpdir": folder}) as book:
+                _write_sheet(book, sheet_name, rows)
+        except FileCreateError as error:
+            (cause,) = error.args
+            # It has left its archive open, which must be closed before `content` is.
+            clear_frames(cause.__traceback__)
+            raise cause from None
+    path.write_bytes(content.getbuffer())
+
+
+def _write_sheet(book: Any, name: str | None, rows: Iterable[Sequence[Any]]) -> None:
+    sheet, style = book.add_worksheet(name), cache(lambda code: code and book.add_format({"num_format": code}))
+    for at, values in enumerate(rows):
+        for column, given in enumerate(values):
+            if (value := _sheet_value(plain(given))) is None:
+                continue
+            if not isinstance(value, str):
+                code = given.code if isinstance(given, Formatted) else _DATE_FORMATS.get(type(value))
+                sheet.write(at, column, value, style(code))
+                continue
+            _check_length(value)
+            if value.startswith("<r>") and value.endswith("</r>"):
+                # xlsxwriter would take this text for its own markup.
+                sheet.write_rich_string(at, column, value[0], value[1], value[2:])
+            else:
+                # `write` would take some texts for formulas or links.
+                sheet.write_string(at, column, value)
 
 
 def _sheet_value(value: Any) -> Any:

@@ -12,6 +12,7 @@ from ftpipe.data.rows.records import CONTINUES, MAX_ROW_BYTES, TOO_DEEP, TOO_LAR
 from ftpipe.data.rows.split_marks import is_split_word
 from ftpipe.data.sources.file_formats import TYPED_FORMATS, open_text
 from ftpipe.data.sources.headers import (
+    ROWS_COMPARED,
     Header,
     check_header,
     find_header,
@@ -225,8 +226,9 @@ def csv_header(location: str, encoding: str, expected: Collection[str]) -> Heade
 
 
 def sheet_header(sheet: Sheet, expected: Collection[str], location: str) -> Header:
-    header = header_among(sheet.texts, expected)
-    check_header(header, sheet.texts[header.line :], expected, f"{location}, row {header.line}")
+    header = header_among([sheet.texts.get(row, []) for row in range(ROWS_COMPARED)], expected)
+    rows = (cells for _, cells in sheet.texts_below(header.line))
+    check_header(header, rows, expected, f"{location}, row {header.line}")
     return header
 
 
@@ -315,7 +317,7 @@ def bounded_lines(file: IO[str], location: str) -> Iterator[str]:
 def _sheet_rows(sheet: Sheet, expected: Collection[str], location: str) -> Iterator[tuple[int, bytes]]:
     header = sheet_header(sheet, expected, location)
     names = _column_names(header, f"{location}, row")
-    for number, cells in enumerate(sheet.texts[header.line :], header.line + 1):
+    for number, cells in sheet.texts_below(header.line):
         if any(map(str.strip, cells)) and not header.is_repeated_by(cells):
             yield number, table_row(names, cells, header)
 

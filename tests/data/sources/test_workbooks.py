@@ -6,7 +6,7 @@ from zipfile import ZipFile
 import openpyxl
 import pytest
 
-from tests.data.reading import read
+from tests.data.reading import read, refusal
 from tests.support import Recorder
 
 MOMENT = datetime(2026, 1, 5, 14, 3, 9)
@@ -94,3 +94,27 @@ def test_the_one_sheet_with_known_columns_is_read_and_the_others_are_named():
     book.save("a.xlsx")
     assert read("a.xlsx", reporter=(told := Recorder())) == [("Row 2", "007")]
     assert "Of a.xlsx, the sheet Sheet is read, and not Read me. data.subset names another." in told.lines
+
+
+@pytest.mark.usefixtures("workspace")
+def test_a_sheet_with_far_cells_keeps_its_formats_merged_cells_and_row_numbers():
+    book = openpyxl.load_workbook(save_cells("a.xlsx", SHOWN))
+    sheet, last = book.active, len(SHOWN) + 1
+    sheet[f"A{last + 1}"], sheet["A500000"], sheet["B500000"], sheet["Z600000"] = "Merged", "Far", "away", "stray"
+    sheet.merge_cells(f"B{last}:B{last + 1}")
+    sheet["XFD1048576"] = " "
+    book.create_sheet("Notes")["XFD1048576"] = "stray"
+    book.save("a.xlsx")
+    *rows, merged, far, stray = read("a.xlsx", "data.broken_rows=skip")
+    assert rows == [(f"Row {row}", text) for row, (*_, text) in enumerate(SHOWN, 2)]
+    assert (merged, far) == (("Merged", SHOWN[-1][2]), ("Far", "away")) and "600000: the row has 26 cells" in stray
+
+
+@pytest.mark.usefixtures("workspace")
+def test_a_workbook_past_a_limit_is_refused(monkeypatch):
+    book = openpyxl.load_workbook(save_cells("a.xlsx", SHOWN[:1] * 3100))
+    book.active["XFD7"] = "stray"
+    book.save("a.xlsx")
+    assert "16,384 cells, as in row 7, which is over the limit of 50 million cells" in refusal("a.xlsx")
+    monkeypatch.setattr("ftpipe.data.sources.workbooks._MOST_UNPACKED_BYTES", 100_000)
+    assert "a.xlsx unpacks to over the limit" in refusal("a.xlsx")
