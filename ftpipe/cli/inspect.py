@@ -5,7 +5,7 @@ import json
 import sys
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -99,12 +99,18 @@ class Inspection:
         limit = self._request.model.context_length
         return f"the model's limit is {limit:,}" if limit else "the model has no limit"
 
-    def warn_of_refusal(self, flags: NDArray[np.uint32]) -> None:
-        """Say so if a run would refuse these rows."""
+    def warn(self, flags: NDArray[np.uint32], warnings_of: Callable[[dict[str, Any]], list[str]]) -> None:
+        """Give the warnings for the rows' counts, and say so if a run would refuse these rows."""
+        counts, first_rows, refusals = count_flags(flags), first_rows_of(flags), refusals_of(self._request)
+        # The refusal explains its damage itself.
+        damaged = counts.pop(name) if (name := refusals.refused_damage(first_rows)) else 0
+        for warning in warnings_of(counts):
+            self._request.reporter.warn(warning)
         try:
-            refusals_of(self._request).check(first_rows_of(flags), self.feed)
+            refusals.check(first_rows, self.feed)
         except InputError as error:
-            self._request.reporter.warn(f"A run would stop at {error}")
+            in_all = f" There are {damaged:,} such rows." if damaged > 1 else ""
+            self._request.reporter.warn(f"A run would stop at {error}{in_all}")
 
     def data_check(self) -> DataCheck:
         return check_feed(self._request, self.prepared.table, self._as_written).findings
@@ -180,7 +186,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
     context = without_idle_settings(Context(composed.config, reporter), composed.inherited)
     inspection = Inspection(context.data)
     if as_json:
-        _print_json(inspection, reporter)
+        _print_json(inspection)
         return
     with reporter.progress("reading rows", inspection.feed.length) as progress:
         survey = inspection.survey(progress)
@@ -196,9 +202,7 @@ def inspect(composed: Composed, reporter: Reporter, as_json: bool) -> None:
     if run := latest_run_on(context.data):
         for line in doubt_lines(run.record["doubted_labels"], str(from_cwd(run.path))):
             console.print(line)
-    for note in notes_for(survey.counts, "row"):
-        reporter.warn(note)
-    inspection.warn_of_refusal(survey.flags)
+    inspection.warn(survey.flags, lambda counts: notes_for(counts, "row"))
 
 
 def inspect_run(name: str) -> None:
@@ -212,7 +216,7 @@ def inspect_run(name: str) -> None:
     Console(soft_wrap=True, markup=False, highlight=False, emoji=False).print("\n".join(lines).lstrip())
 
 
-def _print_json(inspection: Inspection, reporter: Reporter) -> None:
+def _print_json(inspection: Inspection) -> None:
     flags = array("I")
     for row in inspection.rows_of(inspection.feed):
         flags.append(row.flags)
@@ -225,9 +229,8 @@ def _print_json(inspection: Inspection, reporter: Reporter) -> None:
                     {"start": span.start, "stop": span.stop, "digest": span.digest} for span in sequence.spans
                 ]
             print(json.dumps({"row": row.number, **side, "input_ids": ids.tolist(), "labels": labels.tolist()}))
-    for warning in warnings_for(count_flags(np.array(flags, np.uint32)), "row", inspection.encoder.max_length):
-        reporter.warn(warning)
-    inspection.warn_of_refusal(np.array(flags, np.uint32))
+    max_length = inspection.encoder.max_length
+    inspection.warn(np.array(flags, np.uint32), lambda counts: warnings_for(counts, "row", max_length))
 
 
 def _samples(inspection: Inspection, survey: Survey, brackets: tuple[str, str]) -> Iterator[Text]:

@@ -3,6 +3,7 @@
 import errno
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
@@ -24,7 +25,7 @@ from ftpipe.config.sweep_plan import first_trial, holds_a_sweep
 from ftpipe.distributed.external_launch import dismiss, external_ranks, follow, is_follower
 from ftpipe.distributed.rpc import ExitStatus
 from ftpipe.models.library_setup import quiet_libraries
-from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
+from ftpipe.pipeline.errors import NO_ROOM, FtpipeError, InputError, Interrupted, did_you_mean, explain_write_failures
 from ftpipe.pipeline.package_versions import package_versions
 from ftpipe.pipeline.setting_declarations import nested, values_in_effect
 from ftpipe.reports.console import Display
@@ -80,6 +81,12 @@ def entry_point() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # With stdout closed, a write then fails as any other does, and a run that prints nothing there goes on.
     sys.stdout = sys.stdout or open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115, PTH123
+    for stream in (sys.stdin, sys.stdout):
+        # A file or a pipe is UTF-8 under any locale. A terminal gets escapes for what it cannot show, as on stderr.
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+        elif isinstance(stream, io.TextIOWrapper) and stream is sys.stdout:
+            stream.reconfigure(errors="backslashreplace")
     status = follow() if is_follower() else main(sys.argv[1:], owns_process=True)
     dismiss(ExitStatus(status))
     for stream in (sys.stdout, sys.stderr):
@@ -110,13 +117,15 @@ def main(arguments: Sequence[str], *, owns_process: bool = False) -> int:
         return 0
     except OSError as error:
         # Failures of the cache and the run folder have been explained further down, so one without a file is stdout's.
-        if not (error.filename or error.errno in (errno.ENOSPC, errno.EBADF, errno.EDQUOT, errno.EFBIG)):
+        if not (error.filename or error.errno in (*NO_ROOM, errno.EBADF)):
             raise
         Display().error(f"Cannot use {error.filename or 'the standard output'}: {error.strerror}.")
         return 1
 
 
 def _dispatch(arguments: list[str], owns_process: bool) -> int:
+    if sys.getfilesystemencoding() == "ascii" and not "".join(arguments).isascii():
+        raise InputError("The command has characters that this ASCII locale cannot read. Put PYTHONUTF8=1 before it.")
     if arguments and arguments[0] in _SUBCOMMANDS:
         module, function = _SUBCOMMANDS[arguments[0]]
         return int(getattr(importlib.import_module(f"ftpipe.cli.{module}"), function)(arguments[1:]))

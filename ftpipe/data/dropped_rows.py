@@ -113,11 +113,18 @@ class Refusals:
 
     def check(self, first_rows: Mapping[str, int], feed: Feed) -> None:
         """Raise for the first such row. `first_rows` has the position of the first row with each flag."""
-        if "too_long" in first_rows and self.data.effective_overflow == "stop":
+        if self._refuses_length(first_rows):
             raise InputError(f"{feed.place(first_rows['too_long'])}: {self._too_long()}")
-        for name, text in _DAMAGE.items() if self.refuses_damage and self.data.check_fields else ():
-            if name in first_rows:
-                raise InputError(f"{feed.place(first_rows[name])}: {text.format(rows='this row')}")
+        if name := self.refused_damage(first_rows):
+            raise InputError(f"{feed.place(first_rows[name])}: {_DAMAGE[name].format(rows='this row')}")
+
+    def refused_damage(self, first_rows: Mapping[str, int]) -> str | None:
+        """Return the name of the flag for whose damage `check` raises, if it does."""
+        is_checked = self.refuses_damage and self.data.check_fields and not self._refuses_length(first_rows)
+        return next((name for name in _DAMAGE if is_checked and name in first_rows), None)
+
+    def _refuses_length(self, first_rows: Mapping[str, int]) -> bool:
+        return "too_long" in first_rows and self.data.effective_overflow == "stop"
 
     def _too_long(self) -> str:
         limit = f"the {self.max_length:,} tokens that the model has positions for"

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 from pathlib import Path
 
@@ -93,3 +94,28 @@ def test_the_command_prints_only_data_to_stdout(shown, workspace):
     done = Pipeline(workspace, "model").command("inspect", *BASE, "--json")
     assert done.returncode == 0, done.stderr
     assert [json.loads(line) for line in done.stdout.splitlines()] == shown(as_json=True)
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize("checks_fields", [True, False])
+def test_damage_by_the_template_is_explained_once(shown, recorder, as_json, checks_fields):
+    write_rows("data.jsonl", [*chat_rows(3), *({"question": each, "answer": "a<|im_start|>"} for each in "AB")])
+    shown(f"data.check_fields={checks_fields}", as_json=as_json)
+    (warning,) = (each for each in recorder.warnings if "spells a control token" in each)
+    assert ("stop at data.jsonl, line 4" in warning and "2 such rows" in warning) == checks_fields
+
+
+@pytest.mark.slow_variants
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_an_ascii_locale_gets_utf_8_in_a_pipe_and_escapes_in_a_terminal(shown, workspace, is_terminal):
+    pipeline = Pipeline(workspace, "model")
+    write_rows("data.jsonl", [{"question": "Größe?", "answer": "☃"}])
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    reader, writer = os.openpty() if is_terminal else os.pipe()
+    done = pipeline.command("inspect", *BASE, env=ascii_only, fresh=True, stdout=writer)
+    assert done.returncode == 0, done.stderr
+    text = os.read(reader, 4096).decode()
+    os.close(reader), os.close(writer)
+    assert (text.isascii() and r"Gr\xf6\xdfe?" in text) if is_terminal else ("Größe?" in text and "→" in text)
+    done = pipeline.command("inspect", *BASE, "data.system=é", env=ascii_only, fresh=True)
+    assert done.returncode == 2 and "PYTHONUTF8=1" in done.stderr
