@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
@@ -12,6 +13,7 @@ from ftpipe.pipeline.errors import FtpipeError, InputError
 if TYPE_CHECKING:
     from ftpipe.commands.predict import Predictor
     from ftpipe.config.hydra_app import HydraApp
+    from ftpipe.runs.context import Context
 
 # Overrides as on the command line, or settings by their keys, dotted or nested.
 Settings = Sequence[str] | Mapping[str, Any]
@@ -75,7 +77,9 @@ def load(name: Place | Mapping[str, Any], overrides: Settings = ()) -> "Model":
 
     The weights are loaded when they are first needed.
     """
-    return Model(fspath(name["path"] if isinstance(name, Mapping) else name), overrides)
+    if not isinstance(place := name.get("path") if isinstance(name, Mapping) else name, str | PathLike):
+        raise InputError("load takes a run's folder, the record of a run that has one, a model's folder or a Hub id.")
+    return Model(fspath(place), overrides)
 
 
 class Model:
@@ -85,12 +89,13 @@ class Model:
         from ftpipe.config.api_arguments import as_overrides
         from ftpipe.open_model import open_model
 
-        self._overrides = as_overrides(overrides)
+        name, lines = _full_name(name), as_overrides(overrides)
         # The first lasts as long as this object, and the second until `close`.
         self._opened, self._loaded = ExitStack(), ExitStack()
         # Left to the garbage collector, this could run at exit, when the modules that it needs are gone.
         weakref.finalize(self, self._loaded.close)
-        self._model = self._opened.enter_context(open_model(name, self._overrides, _MODEL_READS, is_scoped=False))
+        self._model = self._opened.enter_context(open_model(name, lines, _MODEL_READS, is_scoped=False))
+        self._overrides = _with_full_paths(lines, self._model.context)
         self._predictor: Predictor | None = None
 
     def __repr__(self) -> str:
@@ -135,13 +140,22 @@ class Model:
         probability that the label is right.
         """
         from ftpipe.commands.predict import CONFIDENCE, GenerationOptions, Predictor, predict_list, with_labels
+        from ftpipe.config.api_arguments import as_builtin, as_integer
         from ftpipe.data.rows.records import PREDICTION
         from ftpipe.runs.context import command_scope
 
-        if isinstance(choice, str):
+        choice = as_builtin(choice)
+        if choice == [] or not isinstance(choice, bool | list | None):
             raise InputError('choice takes True, False or a list of labels, such as ["yes", "no"].')
-        labels = [] if choice is None or isinstance(choice, bool) else [str(each) for each in choice]
-        options = GenerationOptions(temperature, samples, max_new_tokens, labels, seed)
+        if not isinstance(temperature, Real):
+            raise InputError(f"temperature must be a number, not {temperature!r}.")
+        options = GenerationOptions(
+            as_builtin(temperature),
+            as_integer(samples, "samples"),
+            None if max_new_tokens is None else as_integer(max_new_tokens, "max_new_tokens"),
+            list(dict.fromkeys(map(str, choice))) if isinstance(choice, list) else [],
+            as_integer(seed, "seed"),
+        )
         with command_scope(self._model.context.config, Path.cwd()):
             options = with_labels(
                 options, self._model, choice if isinstance(choice, bool) else None, confidence=confidence
@@ -158,7 +172,7 @@ class Model:
         rows: Rows | None = None,
         *,
         score: str | Callable[..., Any] | None = None,
-        overrides: Mapping[str, Any] | None = None,
+        overrides: Settings | None = None,
     ) -> dict[str, Any]:
         """Return what `ftpipe eval --json` prints, for these rows or else for the run's held-out ones.
 
@@ -166,17 +180,19 @@ class Model:
         """
         from ftpipe.commands.eval import evaluate_named
         from ftpipe.config.api_arguments import as_overrides, store_rows
-        from ftpipe.config.overrides import literal
+        from ftpipe.config.overrides import key_of, literal
         from ftpipe.scorers.function import FunctionScorer
 
+        self._model.context.model.watch.check()
         # The base is evaluated too, and two copies might not fit.
         self.close()
         model, function = self._model, FunctionScorer.of(score) if callable(score) else None
         scorer = {} if score is None else {"eval.score": "exact" if function else score}
-        lines = [*self._overrides, *as_overrides({**(overrides or {}), **scorer})]
+        own = [*as_overrides(() if overrides is None else overrides), *as_overrides(scorer)]
+        # A later value takes the place of an earlier one.
+        lines = list({key_of(line): line for line in (*self._overrides, *own)}.values())
         if rows is not None:
             lines.append(f"data.path={literal(store_rows(rows, 'rows', model.context.store.root))}")
-        # A run's full name still opens after a change of folder.
         name = model.run.name if model.run else model.name
         return evaluate_named(name, model.run, lines, model.context.reporter, scorer=function).result
 
@@ -191,6 +207,30 @@ class Model:
     def __exit__(self, *_: object) -> Literal[False]:
         self.close()
         return False
+
+
+def _full_name(name: str) -> str:
+    """Return a name for a model or a run that still means it after a change of the working folder."""
+    from ftpipe.pipeline.atomic_files import user_path
+    from ftpipe.runs.run import Run
+
+    if (path := user_path(name)).exists():
+        return str(path.absolute())
+    return Run.open(name).name if Run.exists(name) else name
+
+
+def _with_full_paths(lines: list[str], context: "Context") -> list[str]:
+    """Return the overrides of an opened model, followed by the full paths of the places that they or a default name."""
+    from ftpipe.config.api_arguments import as_overrides
+    from ftpipe.config.overrides import key_of
+    from ftpipe.data.tokenizer import is_template_file
+
+    model, typed, full = context.config.model, set(map(key_of, lines)), {"cache": str(context.store.root)}
+    if "model.name" in typed:
+        full["model.name"] = _full_name(model.name)
+    if "model.chat_template" in typed and model.chat_template and is_template_file(model.chat_template):
+        full["model.chat_template"] = _full_name(model.chat_template)
+    return [*lines, *as_overrides(full)]
 
 
 def _app_and_overrides(

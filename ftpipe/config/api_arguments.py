@@ -3,6 +3,7 @@
 import filecmp
 import hashlib
 import json
+import operator
 import re
 from argparse import ArgumentError, ArgumentParser, Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -27,12 +28,28 @@ def as_overrides(settings: Settings, *, sweeps: bool = False) -> list[str]:
     """Convert settings to `key=value` overrides. If `sweeps` is true, a list value becomes a sweep over its items."""
     if isinstance(settings, Mapping):
         return [_line(key, value, sweeps) for key, value in _flat(settings)]
-    if isinstance(settings, str) or not isinstance(settings, Iterable) or not all(isinstance(x, str) for x in settings):
+    if not isinstance(lines := as_builtin(settings), list) or not all(isinstance(each, str) for each in lines):
         raise InputError(
             'ftpipe takes a list of overrides, such as ["+recipe=quickstart", "train.lr=1e-4"], '
             'or a mapping, such as {"recipe": "quickstart", "train.lr": 1e-4}.'
         )
-    return list(settings)
+    return lines
+
+
+def as_builtin(value: Any) -> Any:
+    """Turn NumPy's scalars into Python's, and arrays, Series, tuples, sets and generators into lists, at any depth."""
+    value = value.tolist() if hasattr(value, "tolist") else value.as_py() if hasattr(value, "as_py") else value
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        return value
+    # A set's own order differs from one process to the next.
+    return list(map(as_builtin, sorted(value, key=str) if isinstance(value, set | frozenset) else value))
+
+
+def as_integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InputError(f"{name} must be a whole number, not {value!r}.") from None
 
 
 def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -45,12 +62,12 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _line(key: str, value: Any, sweeps: bool) -> str:
-    if callable(value) or (isinstance(value, list | tuple) and any(map(callable, value))):
+    value = as_builtin(value)
+    if callable(value) or (isinstance(value, list) and any(map(callable, value))):
         raise InputError(
             f"{key} cannot be a function, since a run's settings are stored. Put it into a file and write "
             '"FILE.py:NAME", or score afterwards with ftpipe.load(run).evaluate(rows, score=function).'
         )
-    value = value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range | tuple) else value
     takes_a_list = key in SETTINGS and any(get_origin(each) is list for each in alternatives(SETTINGS[key].type))
     is_swept = sweeps and isinstance(value, list) and (not takes_a_list or all(isinstance(x, list) for x in value))
     if value == [] and is_swept:
@@ -81,6 +98,9 @@ def json_lines(rows: Any, what: str) -> Iterator[str]:
             "Name a file with data.path, and of a DatasetDict pass one split."
         )
     for number, row in enumerate(rows, 1):
+        # A conversation may be a tuple or an array of messages.
+        if isinstance(turns := as_builtin(row), list) and all(isinstance(each, Mapping) for each in turns):
+            row = turns
         if not isinstance(row, Mapping | list):
             raise InputError(f"Row {number:,} of {what} is {type(row).__name__}, and must be a dict of its columns.")
         try:
@@ -107,6 +127,9 @@ def _plain(value: Any) -> Any:
         return stringify(value)
     if type(value).__module__.startswith("PIL."):
         return stringify(as_file(value))
+    # pandas' marks for a blank cell.
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
     if type(value).__module__.partition(".")[0] in ("datetime", "decimal", "pandas", "uuid", "pathlib"):
         return str(value)
     raise TypeError(f"it holds {type(value).__name__}, and {NO_OTHER_MEDIA}")

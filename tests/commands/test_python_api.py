@@ -8,13 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from datasets import ClassLabel, Dataset
 
 import ftpipe
 from ftpipe import InputError
+from ftpipe.config.api_arguments import as_overrides
 from tests.commands.labelled import TEAMS, Plain, read_csv, ticket_rows
-from tests.support import ROOT, chat_rows
+from tests.support import CHATML, ROOT, chat_rows
 
 
 @pytest.fixture
@@ -121,6 +123,13 @@ def test_mistakes_are_input_errors(tickets, settings):
         (lambda: ftpipe.load("runs/b"), "Did you mean runs/a"),
         (lambda: model.predict("one"), "list of prompts"),
         (lambda: model.predict([[{"role": "alien", "content": "x"}]]), "Prompt 1: .*unknown role"),
+        (lambda: model.predict(None), "list of prompts"),
+        (lambda: ftpipe.load({"status": "failed", "path": None}), "load takes a run's folder"),
+        (lambda: model.predict(["a"], choice=[]), "a list of labels"),
+        (lambda: model.predict(["a"], max_new_tokens=2.5), "max_new_tokens must be a whole number"),
+        (lambda: model.predict(["a"], temperature="1"), "temperature must be a number"),
+        (lambda: model.predict(["a"], temperature=1, samples=10**8), "from 1 to 10,000"),
+        (lambda: model.predict(["a"], max_new_tokens=10**8), "from 1 to 1,000,000"),
         (lambda: model.predict(["a"], samples=2), "Add a temperature"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -174,3 +183,46 @@ ask()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+
+
+def test_prompts_and_options_may_come_in_any_container(tickets):
+    model, texts = ftpipe.load("runs/a"), ["Item 1 is by the river", "Item 2 is by the cloud"]
+    column = Dataset.from_dict({"text": texts})["text"]
+    for prompts in (np.array(texts), tuple(texts), iter(texts), pd.Index(texts), pa.chunked_array([texts]), column):
+        assert model.predict(prompts) == ["water", "sky"], prompts
+    for blank in (None, np.nan, pd.NA):
+        assert model.predict(np.array([*texts, blank], object)) == ["water", "sky", ""]
+    chat = [{"role": "user", "content": texts[1]}]
+    assert model.predict([tuple(chat), np.array(chat)]) == ["sky"] * 2
+    assert model.predict([7]) == model.predict(["7"]) != [""]
+    assert model.predict(texts, choice=pd.Series(["sky", "sea", "sky"]))[1] == "sky"
+    plain = {"temperature": 5.0, "samples": 2, "max_new_tokens": 3, "seed": 1, "choice": False}
+    from_numpy = {name: np.array(value)[()] for name, value in plain.items()} | {"temperature": np.float32(5)}
+    assert model.predict(texts, **from_numpy) == model.predict(texts, **plain)
+
+
+def test_settings_may_come_in_any_container():
+    lines = ["seed=1", "train.lr=0.5"]
+    assert as_overrides(iter(lines)) == as_overrides(np.array(lines)) == lines
+    for seeds in (iter([1, 2]), {2, 1}, np.arange(1, 3), pd.Series([1, 2]), {1: "a", 2: "b"}.keys()):
+        assert as_overrides({"seed": seeds}, sweeps=True) == ["seed=1,2"]
+    as_lists = as_overrides({"method.targets": [["a"], ["a", "b"]]}, sweeps=True)
+    assert as_overrides({"method.targets": [("a",), np.array(["a", "b"])]}, sweeps=True) == as_lists
+
+
+@pytest.mark.slow_variants
+@pytest.mark.parametrize("name", ["runs/a", "a", "runs/a/checkpoint", "base"])
+def test_a_loaded_model_outlasts_a_change_of_folder(tickets, monkeypatch, name):
+    Path("base").symlink_to(tickets.model)
+    Path("plain.jinja").write_text(CHATML)
+    own = {"model.chat_template": "plain.jinja", "cache": "own"} if name == "base" else {"model.name": "base"}
+    model, texts, rows = ftpipe.load(name, own), ["Item 1 is by the river"], read_csv("test.csv")[:2]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    if name == "base":
+        assert model.predict(texts, max_new_tokens=3) == [Plain(tickets.model).answer(texts[0], 3)]
+        assert model.evaluate(chat_rows(2), score="none")["tuned"]["loss"] > 5
+    else:
+        assert model.predict(texts) == ["water"] and model.evaluate()["tuned"]["score"] == 1
+        assert model.evaluate(rows)["rows"] == 2
+    assert not any(Path().iterdir())
