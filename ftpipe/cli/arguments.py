@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from ftpipe.config.other_trainer_names import advice, equivalent_of
 from ftpipe.pipeline.errors import InputError
+from ftpipe.training.generation_options import MOST_NEW_TOKENS
 
 
 class Parser(argparse.ArgumentParser):
@@ -14,7 +15,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         flags = re.findall(r"(?<= )--[\w-]+", message) if message.startswith("unrecognized") else []
         hints = "".join(f"\n  {flag}: {advice(found)}" for flag in flags if (found := equivalent_of(flag)))
-        raise InputError(f"{message}. Settings are written key=value, without dashes. See {self.prog} --help.{hints}")
+        # An error that begins so is about the value of a flag that exists.
+        spelling = "" if message.startswith("argument ") else " Settings are written key=value, without dashes."
+        raise InputError(f"{message}.{spelling} See {self.prog} --help.{hints}")
 
 
 def subcommand_parser(name: str, description: str | None) -> Parser:
@@ -24,6 +27,12 @@ def subcommand_parser(name: str, description: str | None) -> Parser:
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+    return int(text)
+
+
+def new_tokens(text: str) -> int:
+    if positive(text) > MOST_NEW_TOKENS:
+        raise argparse.ArgumentTypeError(f"{text} is over the limit of {MOST_NEW_TOKENS:,}")
     return int(text)
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ftpipe.cli.arguments import positive, run_parser
+from ftpipe.cli.arguments import new_tokens, run_parser
 from ftpipe.data.messages import Conversation, ImagePart, Message
 from ftpipe.data.rows.records import RowError
 from ftpipe.data.sequences import Prompt
@@ -26,7 +26,7 @@ class Chat:
     """A conversation with a fine-tuned model, using the prompt format that it was trained with."""
 
     def __init__(self, run: OpenRun, system: str | None, limit: int, stack: ExitStack, *, with_base: bool) -> None:
-        self._run, self._limit = run, limit
+        self._run, self._limit, self._room = run, limit, run.context.model.context_length
         # The system prompt is sent as a message, so that --system can replace or remove the run's.
         self._format = replace(run.prompt_format, system=None)
         self._attached: list[ImagePart] = []
@@ -79,7 +79,7 @@ class Chat:
 
     def _prompt(self, question: Message) -> Prompt:
         """Encode the conversation, dropping its oldest turns until the answer has room."""
-        room = self._run.context.model.context_length
+        room = self._room
         while True:
             try:
                 prompt = self._encoded(question)
@@ -88,7 +88,7 @@ class Chat:
             if room is None or len(prompt) + (min(self._limit, room // 2) if self._turns else 1) <= room:
                 return prompt
             if not self._turns:
-                raise InputError(f"That is {len(prompt):,} tokens, and the model has room for {room:,}. Shorten it.")
+                raise InputError(f"That is too long: the model has room for {room:,} tokens. Shorten it.")
             self._run.context.reporter.warn("The conversation has outgrown the model, so its first turn is forgotten.")
             self._turns = self._turns[2:]
 
@@ -96,14 +96,14 @@ class Chat:
         # A model of raw text continues each line alone.
         turns = [*self._opening, *self._turns, question] if self._format.is_chat else [question]
         row = Conversation(turns, [False] * len(turns))
-        return self._format.encode(row, continues=bool(self._turns or self._attached))
+        return self._format.encode(row, continues=bool(self._turns or self._attached), room=self._room)
 
 
 def main(arguments: list[str]) -> int:
     parser = run_parser("chat", __doc__, "device=mlx")
     parser.add_argument("--compare", action="store_true", help="show the base model's answer too")
     parser.add_argument("--system", metavar="TEXT", help="in place of the run's system prompt; '' for none")
-    parser.add_argument("--max-new-tokens", type=positive, default=512, metavar="N", help="the longest answer (512)")
+    parser.add_argument("--max-new-tokens", type=new_tokens, default=512, metavar="N", help="the longest answer (512)")
     parser.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture for the first question")
     options = parser.parse_intermixed_args(arguments)
     with open_run(options.run, options.overrides, _READS) as run, ExitStack() as stack:

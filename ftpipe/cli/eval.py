@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ftpipe.cli.arguments import positive, subcommand_parser
+from ftpipe.cli.arguments import new_tokens, subcommand_parser
 from ftpipe.cli.finished_runs import runs_named
 from ftpipe.commands.eval import Comparison, evaluate_named
 from ftpipe.config.overrides import key_of, literal
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--score", choices=_Scorers(), help="how answers are scored (as in the run, or else auto)")
     how.add_argument("--regex", metavar="PATTERN", help="score by this pattern's group, in its last match")
-    parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="the longest answer (by the data's own)")
+    parser.add_argument("--max-new-tokens", type=new_tokens, metavar="N", help="the longest answer (by the data's own)")
     parser.add_argument("--card", action=BooleanOptionalAction, help="add the result to the model card, or remove it")
     parser.add_argument("--json", action="store_true", help="print the result as JSON; of several runs, a list")
     options, display = parser.parse_intermixed_args(arguments), Display()

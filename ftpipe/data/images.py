@@ -57,19 +57,24 @@ def decoded(content: bytes) -> "Image":
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
 
 
-def size_of(content: bytes) -> tuple[int, int]:
-    """Return an image's upright width and height from its header, without decoding its pixels."""
+def size_of(content: bytes, *, checks_pixels: bool = False) -> tuple[int, int]:
+    """Return an image's upright width and height from its header. `checks_pixels` also refuses a damaged image."""
     from PIL.ExifTags import Base
 
     with _opened(content) as file:
         # Pillow turns a TIFF by itself.
         is_turned = file.format != "TIFF" and file.getexif().get(Base.Orientation) in (5, 6, 7, 8)
-        return (file.height, file.width) if is_turned else file.size
+        size = (file.height, file.width) if is_turned else file.size
+        if checks_pixels:
+            # All of a JPEG is read at an eighth of its size too.
+            file.draft(None, (1, 1))
+            _upright(file)
+        return size
 
 
 def as_file(image: "Image") -> bytes:
     """Encode a Pillow image as the bytes of a PNG file."""
-    upright = _upright(image)
+    upright = _upright(image.copy())
     (upright if upright.mode in ("L", "LA", "P", "RGBA") else upright.convert("RGB")).save(file := BytesIO(), "PNG")
     return file.getvalue()
 
@@ -114,9 +119,10 @@ def thumbnails(spans: Spans) -> dict[str, list[str]]:
 
 
 def _upright(image: "Image") -> "Image":
+    """Load an image and turn it in place, since a copy of a large photo takes hundreds of megabytes."""
     from PIL import ImageOps
 
-    image = ImageOps.exif_transpose(image)
+    ImageOps.exif_transpose(image, in_place=True)
     is_deep = image.mode.startswith("I")
     # Converting 16 bits would clip them, and leave nearly all of the picture white.
     return image.convert("I").point(lambda value: value / 257).convert("L") if is_deep else image
@@ -326,7 +332,7 @@ class ImageExpander:
             copy = setup.folder / digest if setup.folder and setup.keeps_copies else None
             # Only an image that could be decoded has a copy.
             is_known = copy and copy.is_file()
-            size = size_of(content) if is_known else decoded(content).size
+            size = size_of(content, checks_pixels=not is_known)
             try:
                 expansion = self._processor.expansion(size)
             except ValueError as error:

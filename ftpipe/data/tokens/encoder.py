@@ -78,13 +78,13 @@ class Encoder:
         settings = replace(self._settings, train_on="answers")
         return Encoder(self.tokenizer, settings, self.max_length, self.own_tokens, self.images.setup, self.chunk_length)
 
-    def prompt(self, history: Conversation) -> Prompt:
-        """Tokenize a conversation as a prompt for generation, rendered as it would be in training."""
-        return self._unlabelled(history)[0].as_prompt()
+    def prompt(self, history: Conversation, room: int | None = None) -> Prompt:
+        """Tokenize a conversation as a prompt, rendered as in training. It may be cut soon after `room` tokens."""
+        return self._unlabelled(history, room)[0].as_prompt()
 
-    def text_prompt(self, text: str) -> Prompt:
+    def text_prompt(self, text: str, room: int | None = None) -> Prompt:
         """Encode raw text as the start of a training document: after any BOS, and without EOS."""
-        return Prompt.of(self.vocabulary.leading + self._text_ids(text, None))
+        return Prompt.of(self.vocabulary.leading + self._text_ids(text, room))
 
     def prompt_and_answer(self, conversation: Conversation, at: int) -> tuple[Prompt, list[int]] | None:
         """Tokenize the assistant message at index `at` and its prompt as in training, or return None if too long."""
@@ -329,12 +329,12 @@ class Encoder:
         leading = self.vocabulary.leading
         return ids[len(leading) :] if ids[: len(leading)] == leading else ids
 
-    def _unlabelled(self, history: Conversation) -> tuple[TokenSequence, Flag]:
+    def _unlabelled(self, history: Conversation, room: int | None = None) -> tuple[TokenSequence, Flag]:
         """Tokenize a conversation followed by the generation prompt, with no token in the loss."""
         chat, flags = self._chat_for(history.variables)
         whole, notes = self._as_trained(chat, with_answer(history, ANSWERED))
         text, in_text = self.images.expand(*chat.prompt(whole.messages[:-1], whole.tools))
-        encoded = self.vocabulary.encode(text, self.max_length)
+        encoded = self.vocabulary.encode(text, room or self.max_length)
         ids, spans = np.array(encoded.ids, np.int32), self.images.token_spans(in_text, encoded)
         return TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=spans), flags | notes
 

@@ -146,6 +146,7 @@ def test_text_that_only_looks_like_an_image_stays_text(encoder, album):
         (chat({"type": "image", "path": "pictures"}), "pictures is missing"),
         (chat({"type": "image", "path": "a" * 5000}), "the image "),
         (chat("What?", image={"bytes": CONTENT[:80]}), "an image in the row is damaged"),
+        (chat("What?", image={"bytes": saved(picture(0, (640, 480)), "JPEG")[:-300]}), "is damaged"),
         (chat({"type": "image", "base64": "a"}), "is not valid base64"),
         (chat("What?", image={"bytes": saved(Image.new("1", (9500, 9500)))}), "over the limit of 89 million pixels"),
         (chat("What?", image={"bytes": saved(Image.new("1", (900, 2)))}), "is refused by the model's processor"),
@@ -188,8 +189,14 @@ def test_a_photo_is_turned_as_its_exif_says(orientation, kind):
     stored = stored[:: -1 if orientation in (3, 4, 6, 7) else 1, :: -1 if orientation in (2, 3, 7, 8) else 1]
     (exif := Image.Exif())[0x0112] = orientation
     content = saved(Image.fromarray(stored), kind, exif=exif, **({} if kind == "TIFF" else {"quality": 95}))
-    assert size_of(content) == decoded(content).size == (80, 48)
+    assert size_of(content) == size_of(content, checks_pixels=True) == decoded(content).size == (80, 48)
     assert np.abs(np.asarray(decoded(content), float) - upright).mean() < 8
+
+
+def test_a_photo_from_python_is_stored_upright_and_stays_as_it_is():
+    (exif := Image.Exif())[0x0112] = 6
+    photo = Image.open(BytesIO(saved(picture(1, (80, 48)), "JPEG", exif=exif)))
+    assert decoded(as_file(photo)).size == (48, 80) and photo.size == (80, 48)
 
 
 def test_transparency_greyscale_and_cmyk_look_as_they_should():
