@@ -14,7 +14,7 @@ from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.training.evaluation import token_predictions
 from ftpipe.training.generation_options import Completion, Sampling
-from ftpipe.training.objective import ExampleSet
+from ftpipe.training.objective import ExampleSet, Objective
 from ftpipe.training.objective_needs import Graded, Predictions
 from ftpipe.training.schedule import TokenRows
 
@@ -26,14 +26,15 @@ class ObjectiveRuntime:
 
     def __init__(self, context: Context, base: LoadedModel) -> None:
         self.context, self.base, self.objective = context, base, context.config.objective.build()
-        self.handlers = handlers_of(context)
+        self.handlers, self._for_training = handlers_of(context), self.objective
 
     def handler(self, kind: type[SomeHandler]) -> SomeHandler:
         return next(each for each in self.handlers if isinstance(each, kind))
 
-    def set_up(self, rows: TokenRows, folder: RunWriter, *, will_train: bool) -> None:
+    def set_up(self, rows: TokenRows, for_training: Objective, folder: RunWriter, *, will_train: bool) -> None:
         """Record the objective in run.json and, if `will_train`, prepare its teacher or rewards."""
-        about, warning = self.objective.notes(rows)
+        self._for_training = for_training
+        about, warning = for_training.notes(rows)
         for handler in self.handlers:
             handler.check_length(self.base.spec.prompt_format.longest)
             folder.update(**handler.record())
@@ -49,8 +50,11 @@ class ObjectiveRuntime:
             handler.prepare(rows, self.base)
 
     def example_set(self, rows: TokenRows) -> ExampleSet:
-        """Return the rows as the objective's examples, with data such as reference log-probabilities attached."""
-        rows = self.objective.rows(rows, self.context.model.within_context(self.context.max_length))
+        """Return the training rows as examples, with data such as reference log-probabilities attached."""
+        return self._examples(rows, self._for_training)
+
+    def _examples(self, rows: TokenRows, objective: Objective) -> ExampleSet:
+        rows = objective.rows(rows, self.context.model.within_context(self.context.max_length))
         examples = ExampleSet(rows, self.objective)
         for handler in self.handlers:
             examples = handler.provide(examples, self.base)
@@ -58,7 +62,7 @@ class ObjectiveRuntime:
 
     def eval_rows(self, rows: TokenRows, rows_key: str) -> EvalRows:
         """Turn held-out rows into examples for evaluation, together with the cache key for their loss."""
-        examples, inputs = self.example_set(rows), {"rows": rows_key}
+        examples, inputs = self._examples(rows, self.objective), {"rows": rows_key}
         settings = spec_of(self.context.config, "train")
         spec = {key: value for key, value in settings.items() if key.startswith("objective.")}
         for handler in self.handlers:

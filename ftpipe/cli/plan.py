@@ -24,6 +24,7 @@ from ftpipe.runs.lineage import Continuation
 from ftpipe.stages.banner import checkpointing_in_words
 from ftpipe.stages.chosen_settings import describe_chosen
 from ftpipe.stages.preflight import check_exports, check_output
+from ftpipe.stages.ratings import objective_on
 from ftpipe.stages.run_identity import folder_for
 from ftpipe.stages.runner import RunState, preview_stages, stages_until
 from ftpipe.stages.train import batches_of, saved_step
@@ -152,7 +153,7 @@ def _plan_run(
         "engine": config.engine.name,
         "longest": rows.longest + sampling_limit(objective),
         "objective": config.objective.name,
-        "objective_note": objective.notes(tokenized.train).about,
+        "objective_note": objective_on(context, bounded).notes(tokenized.train).about,
         "samples_completions": samples_completions,
         "sampled_rows": tokenized.sampled_rows,
         "max_tokens": execution.max_tokens,

@@ -1,5 +1,6 @@
 """KTO: learning from answers that are rated good or bad, one at a time (Ethayarajh et al., 2024)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -38,6 +39,7 @@ class Kto(Objective):
     beta: float
     desirable_weight: float | None
     undesirable_weight: float | None
+    legacy_weights: bool = False
 
     row_kind = LABELLED
     default_rules = PREFERENCE
@@ -60,13 +62,18 @@ class Kto(Objective):
             raise InputError("objective.beta=0 must be above 0: without it, ratings teach nothing.")
         return with_defaults(self, beta=BETA)
 
+    def for_training_on(self, count_ratings: Callable[[], tuple[int, int]]) -> Objective:
+        if self.legacy_weights or self._has_own_weights:
+            return self
+        return _KtoOnKnownData(self.beta, None, None, ratings=count_ratings())
+
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
         """Add a mismatched sequence to each row: the row's prompt with the previous row's answer.
 
         The pairing is the same in every epoch, so its reference log-probabilities can be cached.
         """
         # Counting the ratings reads every row, so it waits until a row is asked for.
-        weights = cache(lambda: self._class_weights(*_count_ratings(tokenized)))
+        weights = cache(lambda: self._class_weights(*self._ratings(tokenized)))
 
         def with_mismatched(index: int) -> Row:
             (own,), (other,) = tokenized.row(index), tokenized.row(index - 1 if index else min(1, len(tokenized) - 1))
@@ -82,8 +89,9 @@ class Kto(Objective):
             rating = "good" if good else "bad"
             warning = f"All rows to train on are rated {rating}, and KTO needs both. Check the ratings."
             return Notes(f"{counted}.", warning)
-        weights = self._class_weights(good, bad)
+        weights = self._class_weights(*self._ratings(tokenized))
         how = "as you have set" if self._has_own_weights else "so that both kinds count equally"
+        how += " in the data" if self._ratings(tokenized) != (good, bad) else ""
         return Notes(f"{counted}. A good one weighs {weights[True]:.3g} and a bad one {weights[False]:.3g}, {how}.")
 
     def examples(self, rows: list[Example], policy: Policy) -> StepExamples:
@@ -121,11 +129,25 @@ class Kto(Objective):
     def _has_own_weights(self) -> bool:
         return (self.desirable_weight, self.undesirable_weight) != (None, None)
 
+    def _ratings(self, rows: TokenRows) -> tuple[int, int]:
+        """Return the numbers of good and of bad rows that the weights balance."""
+        return _count_ratings(rows)
+
     def _class_weights(self, good: int, bad: int) -> dict[bool, float]:
         """Return the loss weights of good rows (True) and bad rows (False), given the count of each."""
         if self._has_own_weights or not (good and bad):
             return {True: self.desirable_weight or 1.0, False: self.undesirable_weight or 1.0}
         return {True: (good + bad) / (2 * good), False: (good + bad) / (2 * bad)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _KtoOnKnownData(Kto):
+    """KTO that balances the ratings of the whole data, so that a row weighs the same however long the run is."""
+
+    ratings: tuple[int, int]
+
+    def _ratings(self, rows: TokenRows) -> tuple[int, int]:
+        return self.ratings
 
 
 def _count_ratings(rows: TokenRows) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from ftpipe.data.probe_rows import PROBE_IMAGES
 from ftpipe.exporters.format import MODEL_FILE, ExportRecord, format_named
 from ftpipe.exporters.settings import FORMATS
 from ftpipe.pipeline.atomic_files import (
@@ -64,13 +65,15 @@ class RunWriter(Run):
         # The lock is in the run folder, so that it also holds against commands that use another cache.
         return locked(self.path / LOCKS / "work", str(self.path), self._reporter, is_reentrant=True)
 
-    def refuse_others(self, train_key: str) -> None:
+    def refuse_others(self, train_key: str, differences: Callable[[], str] = str) -> None:
         """Raise if the folder holds another training run, or files that ftpipe did not write."""
         earlier = Run(self.path).record
         if earlier.get("format", FORMAT) != FORMAT and "train_key" in earlier:
             raise InputError(f"{self.path} was written by a newer ftpipe. Upgrade, or choose another output=DIR.")
         if earlier.get("train_key") != train_key and not self._holds_no_result(ours="train_key" in earlier):
-            held = "another training run" if "train_key" in earlier else "files that ftpipe did not write"
+            held = "files that ftpipe did not write"
+            if "train_key" in earlier:
+                held = "another training run" + (f" ({found})" if (found := differences()) else "")
             raise InputError(
                 f"The output folder {self.path} holds {held}, and ftpipe never overwrites those. "
                 "Choose another output=DIR, leave output unset to get a new folder, or delete this one."
@@ -81,13 +84,20 @@ class RunWriter(Run):
         self.refuse_others(train_key)
         with self.changing() as record:
             if record.get("train_key") != train_key:
-                self.record = record = RunRecord(written=record.get("written", {}))
+                self.record = record = RunRecord(written=self._remove_unedited(record.get("written", {})))
             record.pop("error", None)
             record.update(RunRecord(format=FORMAT, status="running", train_key=train_key, stages={}))
         remove_scratch(self.path, is_shared=True)
         self.publish_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), CONFIG)
         for stale in ("config_text", "shown_settings", "values", "started_in"):
             vars(self).pop(stale, None)
+
+    def _remove_unedited(self, written: dict[str, str]) -> dict[str, str]:
+        """Remove what a run that never took a step wrote, such as its processor. Return the files that stay."""
+        for path in files_under(self.path) if written else []:
+            if (digest := written.get(path.relative_to(self.path).as_posix())) and self._digests.of(path) == digest:
+                path.unlink()
+        return {name: digest for name, digest in written.items() if (self.path / name).exists()}
 
     def write_metrics(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
@@ -175,11 +185,12 @@ class RunWriter(Run):
         """Return whether the folder is empty, or holds a run that ended before its first step."""
         if not self.path.is_dir():
             return not self.path.exists()
-        paths = [path for path in self.path.iterdir() if path.name != LOCKS and not path.name.endswith(SCRATCH_SUFFIX)]
+        paths = [path for path in self.path.iterdir() if not path.name.endswith(SCRATCH_SUFFIX)]
+        paths = [path for path in paths if path.name not in (LOCKS, ".gitignore")]
         if not ours:
             return not paths
         return all(
-            path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, REPORT, SPLIT)
+            path.name.partition(".old")[0] in (RECORD, CONFIG, TOKENIZER, PROBE_IMAGES, REPORT, SPLIT)
             or (path.name == METRICS and path.stat().st_size == 0)
             for path in paths
         )

@@ -128,6 +128,10 @@ class Objective(ABC):
         """Return the objective with its unset settings filled in. Raise InputError for contradictory ones."""
         return self
 
+    def for_training_on(self, count_ratings: Callable[[], tuple[int, int]]) -> "Objective":
+        """Return the objective that gives the training rows and notes. It may count the data's good and bad rows."""
+        return self
+
     def rows(self, tokenized: TokenRows, max_length: int) -> TokenRows:
         """Return the tokenized rows with any extra sequences that the loss needs, such as KTO's mismatched answers."""
         # The reference model scores the extra sequences too.

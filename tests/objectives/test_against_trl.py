@@ -113,8 +113,8 @@ def test_kto(train, seen, model_folder, method, weights, cut):
     run = train("kto", *TWO_STEPS, f"method={method}", "train.lr=3e-3", "objective.beta=0.2", *own, *cut)
     rows = rated_rows(8)
     tokens = tokenized(model_folder, [{"question": row["prompt"], "answer": row["completion"]} for row in rows])
-    # Five of the eight are good.
-    good, bad = weights or (8 / 10, 8 / 6)
+    # Nine of the file's 14 are good.
+    good, bad = weights or (14 / 18, 14 / 10)
     parts, common = trl_parts(model_folder, method)
     config = trl.KTOConfig(beta=0.2, desirable_weight=good, undesirable_weight=bad, **common)
     trainer = trl.KTOTrainer(args=config, train_dataset=Dataset.from_list(rows), **parts)

@@ -10,6 +10,7 @@ from ftpipe.cli.main import main
 from ftpipe.config.compose import compose
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.pipeline.errors import InputError
+from tests.support import pair_rows, rated_rows, write_rows
 from tests.training.test_resume import adapter_bytes, at_step, crash
 
 NAMES = ["grpo", "kto", "distill", "on-policy"]
@@ -157,3 +158,20 @@ def test_a_chain_of_recipes_says_where_a_value_is_missing_and_hands_no_rating_on
         compose(HydraApp(), ["+recipe=./chain.yaml"])
     later = compose(HydraApp(), ["+recipe=./chain.yaml", "model.recipe.objective.beta=0.2"]).config
     assert later.data.columns == {"prompt": "a", "answer": "b"}
+
+
+@pytest.mark.parametrize(
+    "name", ["kto", *(pytest.param(name, marks=pytest.mark.slow) for name in ("dpo", "grpo", "distill", "on-policy"))]
+)
+def test_three_steps_and_five_more_equal_eight(train, name):
+    write_rows("rated.jsonl", rated_rows(60))
+    pairs = "objective=dpo", f"data.path={write_rows('pairs.jsonl', pair_rows(40))}", "train.lr=1e-2"
+
+    def run(*more):
+        settings = "train.schedule=constant", "until=train", *more
+        return train.pipeline.run(*pairs, *settings) if name == "dpo" else train(name, *settings)
+
+    whole, first = run("train.max_steps=8"), run("train.max_steps=3")
+    rest = run("train.max_steps=8", f"train.continue_from={first.path}")
+    assert first.losses == pytest.approx(whole.losses[:3], abs=1e-5)
+    assert rest.losses == pytest.approx(whole.losses, abs=1e-5) and rest.record["resumed_from"] == 3

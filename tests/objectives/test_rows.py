@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from ftpipe.cli.main import main
+from ftpipe.stages import ratings
 from tests.support import rated_rows, write_rows
 
 ASKED, ANSWERED = {"role": "user", "content": "2 + 2?"}, {"role": "assistant", "content": "4"}
@@ -134,6 +135,19 @@ def test_kto_weighs_unbalanced_classes_says_how_and_computes_its_reference_once(
     cached = set(workspace.glob(".ftpipe/score/*"))
     train("kto", *settings, "objective.beta=0.3", "train.batch_size=5", "method=full")
     assert set(workspace.glob(".ftpipe/score/*")) == cached and len(cached) == 2
+
+
+@pytest.mark.shows("objective.legacy_weights")
+def test_kto_balances_the_whole_data_however_few_rows_a_run_reaches(train, monkeypatch):
+    monkeypatch.setattr(ratings, "_MOST_COUNTED", 80)
+    # The filter leaves 150 good rows and 50 bad ones, and the run reaches two of each.
+    rows = [{**row, "label": at >= 52 or at < 2, "use": at < 200} for at, row in enumerate(rated_rows(400))]
+    write_rows("rated.jsonl", rows)
+    settings = "train.max_steps=1", "train.shuffle=false", "data.eval_rows=0", "data.filter.use=true", "until=train"
+    sampled, reached = train("kto", *settings), train("kto", *settings, "objective.legacy_weights=true")
+    # Of the four blocks that are counted, the filter leaves rows 0 to 19 and 100 to 119: 22 good ones and 18 bad.
+    assert "2 good and 2 bad rows. A good one weighs 0.909 and a bad one 1.11" in sampled.record["objective_note"]
+    assert sampled.losses == pytest.approx([(40 / 44 + 40 / 36) / 4]) and reached.losses == pytest.approx([0.5])
 
 
 @pytest.mark.parametrize("name", ["kto", "grpo"])
