@@ -15,7 +15,7 @@ from ftpipe.hardware.devices import DEVICES
 from ftpipe.pipeline.atomic_files import move, read_json, remove, user_path
 from ftpipe.pipeline.cache_store import KEY, MANIFEST, Store, default_cache
 from ftpipe.pipeline.errors import InputError, explain_write_failures
-from ftpipe.pipeline.locks import USED, keys_in_use, last_use
+from ftpipe.pipeline.locks import PAUSED_TRIALS, USED, keys_in_use, last_use
 from ftpipe.pipeline.progress import Reporter, count, size
 from ftpipe.reports.console import Display, printable
 
@@ -50,6 +50,10 @@ class CacheItem:
 
     def is_among(self, keys: set[str]) -> bool:
         """Return whether a running command may be using this cache folder, given the cache keys in use."""
+        may_be_a_trial = self.kind == "train" and PAUSED_TRIALS in keys
+        # A trial that stopped early within a round is a finished entry.
+        if may_be_a_trial and (self.is_unfinished_training or self.last_used >= last_use(self.root, PAUSED_TRIALS)):
+            return True
         return bool(keys) if _is_unleased(self.root, self.path) else self.key in keys
 
 

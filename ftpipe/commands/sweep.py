@@ -16,13 +16,16 @@ from ftpipe.commands.trial import Trial, TrialResult
 from ftpipe.config.hydra_app import HydraApp
 from ftpipe.config.sweep_plan import UNEVEN_TOKENS, Sweep, plan_sweep
 from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import Store
 from ftpipe.pipeline.errors import FtpipeError, InputError, Interrupted, explain_write_failures
+from ftpipe.pipeline.locks import PAUSED_TRIALS, Lease
 from ftpipe.pipeline.progress import count
 from ftpipe.reports.console import Display
 from ftpipe.reports.html_report import write_report
 from ftpipe.reports.ranking import Ranking
 from ftpipe.reports.run_metrics import RunMetrics, shared_figures
 from ftpipe.runs.folder_writer import record_sweep
+from ftpipe.runs.git_ignore import ignore_runs
 from ftpipe.runs.run import Run
 from ftpipe.training.loop import OnStep
 
@@ -63,10 +66,25 @@ def run_sweep(
 
 def _launch_all(trial: Trial, display: Display) -> list[TrialResult]:
     if trial.sweep.halving:
-        return _halve(trial, trial.sweep.halving, display)
+        with _keeping_paused_trials(trial.sweep.caches, display):
+            return _halve(trial, trial.sweep.halving, display)
     results = trial.app.sweep(trial.sweep.lines, trial)
     # A search's sweeper returns nothing, so its trials leave their results as files.
     return results + [TrialResult(**read_json(path) or {}) for path in sorted(trial.scratch.glob("*.json"))]
+
+
+@contextmanager
+def _keeping_paused_trials(caches: set[Path], display: Display) -> Iterator[None]:
+    """Keep `cache gc` from the checkpoints of the trials that wait for their next round."""
+    with explain_write_failures(*caches):
+        leases = [Lease(Store(root, display).root) for root in caches]
+        for lease in leases:
+            lease.add(PAUSED_TRIALS)
+    try:
+        yield
+    finally:
+        for lease in leases:
+            lease.end()
 
 
 def rounds(trials: int, factor: int) -> list[int]:
@@ -136,6 +154,7 @@ def _record_sweep(sweep: Sweep, ranking: Ranking, display: Display) -> None:
     }
     with explain_write_failures(sweep.folder):
         link = record_sweep(sweep.folder, record, ranking.best.path if ranking.best else None, display)
+        ignore_runs(sweep.folder)
     if not link:
         return
     if ranking.winner:

@@ -18,6 +18,8 @@ Result = TypeVar("Result")
 
 
 LEASES, USED = "leases", "used"
+# Leased by a sweep whose trials pause. Only their own processes learn their keys, and those end between the rounds.
+PAUSED_TRIALS = "paused-trials"
 
 
 @contextmanager
@@ -39,7 +41,7 @@ def locked(path: Path, what: str, reporter: Reporter, *, is_reentrant: bool = Fa
 class Lease:
     """Protects the cache keys that one command uses from `cache gc`, by listing them in a locked file.
 
-    The protection ends when this object is garbage-collected or the process exits.
+    The protection ends with `end()`, when this object is garbage-collected, or when the process exits.
     """
 
     def __init__(self, root: Path) -> None:
@@ -48,7 +50,7 @@ class Lease:
         self._lock = FileLock(self._list.with_suffix(".lock"), thread_local=False)
         self._keys: set[str] = set()
         self._adding = threading.Lock()
-        weakref.finalize(self, _end, os.getpid(), root, self._list, self._lock, self._keys)
+        self.end = weakref.finalize(self, _end, os.getpid(), root, self._list, self._lock, self._keys)
 
     def add(self, key: str) -> None:
         """Protect a cache key's files from `cache gc`. Call this before checking whether the files exist."""

@@ -1,12 +1,15 @@
 """Sweeps that stop their losers, and the link to a sweep's winner."""
 
+import gc
 import json
 import re
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
+import ftpipe
 from ftpipe.backends.torch import loading
 from ftpipe.cli.main import main
 from ftpipe.commands.sweep import rounds
@@ -62,6 +65,40 @@ def test_the_winner_and_a_loser_finished_later_equal_the_same_runs_alone(pipelin
         alone = pipeline.run(*COMMON, f"train.lr={rate}", "cache=other")
         assert run.losses == alone.losses and (run.path / ADAPTER).read_bytes() == (alone.path / ADAPTER).read_bytes()
     assert main(command) == 0 and outcome() == [("done", 8), *EXPECTED[1:]]
+
+
+def test_gc_spares_the_paused_trials_and_without_a_cache_nothing_is_decided_anew(pipeline):
+    typed, steps = pipeline.overrides(*COMMON, *GRID, "until=train"), []
+
+    def collect(line):
+        steps.append(line["step"])
+        if len(steps) == 9:
+            # That ends the leases of the trials before this one, as the end of their own processes would.
+            gc.collect()
+            assert main(["cache", "gc", "--max-size=0", "--unfinished"]) == 0
+
+    ftpipe.sweep(typed, on_step=collect)
+    assert outcome() == EXPECTED and len(steps) == sum(taken for _, taken in EXPECTED)
+    gc.collect()
+    assert main(["cache", "gc", "--max-size=0", "--unfinished"]) == 0 and not list(Path(".ftpipe/train").iterdir())
+
+    shutil.rmtree(".ftpipe")
+    steps.clear()
+    ranking = Path("out/sweep.json").read_text()
+    ftpipe.sweep(typed, on_step=collect)
+    assert steps == [] and outcome() == EXPECTED and Path("out/sweep.json").read_text() == ranking
+
+
+@pytest.mark.slow
+def test_a_trial_that_stopped_early_within_a_round_keeps_its_figure_without_a_cache(pipeline, capsys):
+    stopping = "train.max_steps=16", "train.eval_every=1", "train.early_stopping=1", "until=train"
+    command = ["-m", *pipeline.overrides(*stopping, "train.lr=1e-3,0.3", "sweep.halving=2", "output=out")]
+    assert main(command) == 0
+    before = outcome()
+    assert before[1][0] == "pruned" and before[1][1] < 8
+    shutil.rmtree(".ftpipe")
+    capsys.readouterr()
+    assert main(command) == 0 and outcome() == before and "step 1/16" not in capsys.readouterr().err
 
 
 @pytest.mark.slow_variants

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -6,6 +7,7 @@ import yaml
 from ftpipe import InputError
 from ftpipe.pipeline.digests import Digests
 from ftpipe.runs.folder_writer import RunWriter
+from tests.support import chat_rows, write_rows
 
 
 @pytest.fixture
@@ -65,3 +67,16 @@ def test_results_are_independent_copies_and_are_repaired(claim, tmp_path):
     folder.publish(source, "adapter")
     found = {path.name: path.read_text() for path in (folder.path / "adapter").iterdir()}
     assert found == {"README.md": "mine", "weights.bin": "trained", "weights.bin.old": "edited!"}
+
+
+def test_the_refusal_of_an_occupied_folder_names_what_differs(pipeline):
+    pipeline.base = [line for line in pipeline.base if "train.lr" not in line] + ["output=out", "until=train"]
+    pipeline.run()
+    for typed, named in {
+        "method.rank=4": "(method.rank is 16 there and 4 here",
+        "train.max_steps=2": "(train.max_steps is 3 there and 2 here)",
+        f"data.system={'Be brief. ' * 9}.": "(data.system changed)",
+        f"data.path={write_rows('other.jsonl', chat_rows(9))}": "(the data changed",
+    }.items():
+        with pytest.raises(InputError, match=re.escape(f"holds another training run {named}")):
+            pipeline.run(typed)

@@ -22,6 +22,7 @@ from ftpipe.reports.verdict import NextCommands
 from scripts import draw_dials
 from tests.released.project import printed
 from tests.support import Run, chat_rows, write_rows
+from tests.training.test_resume import at_step, crash
 from tests.vision import conversations, own_processor, picture, plain_answers, said, summed_loss, write_conversations
 
 
@@ -368,3 +369,32 @@ def test_the_recipes_pictures_are_what_the_script_draws(tmp_path):
         for row in rows:
             new, kept = (Image.open(each / row["image"]).convert("RGB") for each in (tmp_path, draw_dials.FOLDER))
             assert new.tobytes() == kept.tobytes()
+
+
+def test_a_run_that_failed_before_its_first_step_leaves_its_output_to_another(pictured, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        at_step(patch, 1, crash)
+        pictured.run("output=out", "until=train")
+    assert list(Path("out/probe_images").iterdir()) and list(Path("out/tokenizer").glob("*processor*"))
+    texts = write_rows("texts.jsonl", chat_rows(12))
+    run = pictured.run("output=out", "until=train", f"data.path={texts}", "train.max_steps=1")
+    fresh = pictured.run("output=fresh", "until=train", f"data.path={texts}", "train.max_steps=1")
+    assert run.record["status"] == "done" and run.record["written"].keys() == fresh.record["written"].keys()
+    assert not [*Path("out").glob("probe_images/*"), *Path("out/tokenizer").glob("*processor*")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("named_by", ["data.images_dir", "data.path"])
+def test_a_shared_sweep_keeps_two_folders_of_pictures_apart(pictured, named_by):
+    for folder, rows in {"a": "rows.jsonl", "b": "other.jsonl"}.items():
+        shutil.copytree("pictures", f"{folder}/set/pictures")
+        shutil.copy("data.jsonl", f"{folder}/set/{rows}")
+    picture(100).save("b/set/pictures/0.png")
+    swept = "a/set,b/set" if named_by == "data.images_dir" else "a/set/rows.jsonl,b/set/other.jsonl"
+    settings = "train.max_steps=1", "train.shuffle=false", "data.eval_rows=0", "until=train", f"{named_by}={swept}"
+    assert main(["-m", *pictured.overrides(*settings)]) == 0
+    Path("shared.yaml").write_text(printed("share", "runs"))
+    Path(pictured.model.name).symlink_to(pictured.model)
+    assert main(["+recipe=shared.yaml", "device=cpu", "device.precision=fp32", "until=train", "output=again"]) == 0
+    before, again = ({each.name.partition("-")[2] for each in Path(out).glob("*-*")} for out in ("runs", "again"))
+    assert before == again and len(again) == 2
