@@ -6,6 +6,7 @@ import json
 import os
 import re
 import threading
+from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -19,6 +20,8 @@ TOKEN = "hf_mock"
 class MockHub:
     def __init__(self, home):
         self.revisions, self.gated, self.downloads = {}, set(), []
+        # The commit that last changed each file of a model, by the model's and the file's name.
+        self.last_commits, self._clock = {}, datetime(2026, 1, 1)
         self.private, self.role = set(), "write"
         # The commit that a model's index names, where a mirror's is ahead of its files.
         self.indexed = {}
@@ -37,9 +40,13 @@ class MockHub:
         ours = {"HF_ENDPOINT": self.url, "HF_HOME": str(self._home), "HF_HUB_DISABLE_XET": "1"}
         return {**kept, **ours, "HF_UPDATE_DOWNLOAD_COUNTS": "0", "http_proxy": self.url, "https_proxy": self.url}
 
-    def push(self, kind, name, files, ref="main"):
+    def push(self, kind, name, files, ref="main", title="Upload files"):
         """Commit these files, by name, to a model or a dataset, and return the commit."""
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
+        self._clock += timedelta(seconds=1)
+        change = {"id": commit, "title": title, "date": f"{self._clock.isoformat()}.000Z"}
+        before = self.revisions.get((kind, name), {}).get(ref, (None, {}))[1]
+        self.last_commits |= {(name, file): change for file in files if files[file] != before.get(file)}
         self.revisions.setdefault((kind, name), {}).update({ref: (commit, files), commit: (commit, files)})
         return commit
 
@@ -74,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         if action == "resolve":
             return self._file(name, commit, files, path)
         if action in ("tree", "paths-info"):
-            return self._listing(files, path, parse_qs(url.query))
+            return self._listing(name, files, path, parse_qs(url.query))
         siblings = [{"rfilename": file} for file in files]
         commit = self.server.hub.indexed.get(name, commit)
         self._json({"id": name, "sha": commit, "private": name in self.server.hub.private, "siblings": siblings})
@@ -92,26 +99,32 @@ class _Handler(BaseHTTPRequestHandler):
         if upload[2] == "commit":
             return self._commit(upload[1], map(json.loads, body.splitlines()))
         plan = {"uploadMode": "regular", "shouldIgnore": False}
-        self._json({"files": [{"path": file["path"], **plan} for file in json.loads(body)["files"]]})
+        # The client leaves out each file whose id is the same.
+        ids = {name: _blob_id(content) for name, content in self.server.hub.files(upload[1]).items()}
+        paths = [file["path"] for file in json.loads(body)["files"]]
+        self._json({"files": [{"path": path, "oid": ids.get(path), **plan} for path in paths]})
 
     def _create(self, request):
         hub, name = self.server.hub, f"{request['organization']}/{request['name']}"
         exists = ("model", name) in hub.revisions
         if not exists:
-            hub.push("model", name, {})
+            hub.push("model", name, {".gitattributes": b""}, title="initial commit")
             if request.get("private") or request.get("visibility") == "private":
                 hub.private.add(name)
         self._send(409 if exists else 200, json.dumps({"url": f"{hub.url}/{name}"}).encode(), {})
 
     def _commit(self, name, changes):
         hub = self.server.hub
-        files = dict(hub.files(name))
+        (head, files), header = hub.revisions["model", name]["main"], next(changes)["value"]
+        if header.get("parentCommit", head) != head:
+            return self._fail(412, "PreconditionFailed")
+        files = dict(files)
         for change in changes:
             if change["key"] == "file":
                 files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
             elif change["key"] == "deletedFile":
                 del files[change["value"]["path"]]
-        commit = hub.push("model", name, files)
+        commit = hub.push("model", name, files, title=header["summary"])
         self._json({"commitOid": commit, "commitUrl": f"{hub.url}/{name}/commit/{commit}"})
 
     def _file(self, name, commit, files, path):
@@ -127,10 +140,12 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.hub.downloads.append(path)
         self._send(status, content, headers)
 
-    def _listing(self, files, folder, query):
+    def _listing(self, repo, files, folder, query):
         entries = {}
         for name, content in files.items():
             entries[name] = {"type": "file", "path": name, "size": len(content), "oid": _blob_id(content)}
+            if query.get("expand", [""])[0].lower() == "true":
+                entries[name]["lastCommit"] = self.server.hub.last_commits[repo, name]
             while name := name.rpartition("/")[0]:
                 entries[name] = {"type": "directory", "path": name, "oid": "0" * 40}
         if self.command == "POST":

@@ -14,12 +14,22 @@ from typing import Any, Literal
 from ftpipe.pipeline.atomic_files import discard, files_under, move, read_json, remove, remove_scratch, write_json
 from ftpipe.pipeline.digests import Digests, digest_of
 from ftpipe.pipeline.errors import InputError
+from ftpipe.pipeline.git_ignore import keep_out_of_git
 from ftpipe.pipeline.locks import Lease, locked
 from ftpipe.pipeline.progress import Reporter
 
 FORMAT = 1
 MANIFEST = "entry.json"
+_USUAL_FOLDER = ".ftpipe"
 KEY = re.compile(r"[0-9a-f]{32}")
+# The cache may share its folder with the user's files, so these match only its own.
+_OWN_FILES = (
+    "/store.json",
+    "/*/" + "[0-9a-f]" * 32 + "*",
+    "/digests/[0-9]*-*.json",
+    "/leases/guard.lock",
+    "/hpu-graphs/",
+)
 
 Status = Literal["ran", "cached", "resumed"]
 CacheState = Literal["cached", "partial", "new"]
@@ -69,7 +79,7 @@ class Task:
 
 
 def default_cache() -> str:
-    return os.environ.get("FTPIPE_CACHE") or ".ftpipe"
+    return os.environ.get("FTPIPE_CACHE") or _USUAL_FOLDER
 
 
 @dataclass
@@ -128,6 +138,7 @@ class Store:
                 f"The cache {root} has format {marker.get('format')}, and this ftpipe reads format {FORMAT}. "
                 "Upgrade ftpipe, or choose another folder with cache=DIR."
             )
+        keep_out_of_git(root, ["*"] if root.name == _USUAL_FOLDER else _OWN_FILES)
 
     def get_or_build(
         self,

@@ -1,10 +1,10 @@
-"""Writes a run's report.html, a single self-contained file without scripts, and draws its charts as SVG."""
+"""Writes a run's report.html and summary.html, self-contained files without scripts, and draws their charts as SVG."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -17,8 +17,11 @@ from markupsafe import Markup
 from ftpipe.data.dropped_rows import describe_drops
 from ftpipe.pipeline.atomic_files import replacing
 from ftpipe.pipeline.progress import count, duration, size
+from ftpipe.pipeline.setting_declarations import nested
 from ftpipe.reports.data_findings import checked_rows, places, preference, sections
+from ftpipe.reports.redaction import PathShortener, public_config, public_record
 from ftpipe.reports.run_metrics import RunMetrics
+from ftpipe.runs.git_ignore import SUMMARY
 from ftpipe.runs.run import REPORT
 from ftpipe.training.objective import sequence_names
 from ftpipe.training.objective_metrics import LOSS, REWARD_PREFIX, Metric
@@ -117,26 +120,22 @@ def _stretches(points: Sequence[Point], count: int) -> list[Sequence[Point]]:
 
 
 def write_report(folder: Path) -> None:
+    """Write report.html and, once a run has stopped training, the summary that holds none of its data."""
     run = RunMetrics(folder)
     steps = run.record.get("training", {}).get("planned_steps") or run.record.get("planned_steps", 0)
     totals = {name: sum(line.get(name, 0) for line in run.metrics) for name in ("tokens", "shared_tokens", "seconds")}
     primary = run.objective.metrics.primary
-    write_page(
-        folder / REPORT,
-        "report.html",
+    has_summary = bool(run.metrics) and run.record.get("status") != "running"
+    figures = partial(
+        write_page,
+        template="report.html",
         name=run.folder_name,
-        run=run.record,
-        config=run.shown_settings,
-        sequence_names=sequence_names(run.objective),
-        config_text=run.config_text,
         planned_steps=steps,
         steps=len(run.metrics),
         totals=totals,
         losses=run.curve("loss") if primary == LOSS else [],
-        groups=[line for line in run.metrics if "shown" in line],
         held_out=_held_out(run),
         primary=primary.name,
-        lineage=run.lineage,
         peak_memory=max((value for _, value in run.curve("peak_memory")), default=None),
         loss_chart=_paired_chart(run, primary.title, primary.name, steps, from_zero=False, size=(620, 400)),
         metric_charts=_metric_charts(run, steps),
@@ -144,6 +143,17 @@ def write_report(folder: Path) -> None:
         step_times=_step_times(run),
         now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
     )
+    paths = PathShortener(run)
+    figures(
+        folder / REPORT,
+        run=paths.record(run.record),
+        config=paths.settings(run.shown_settings),
+        groups=[line for line in run.metrics if "shown" in line],
+        sequence_names=sequence_names(run.objective),
+        summary=has_summary and SUMMARY,
+    )
+    if has_summary:
+        figures(folder / SUMMARY, run=public_record(run), config=nested(public_config(run)), is_summary=True)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

@@ -15,6 +15,7 @@ from ftpipe.reports.run_metrics import Line
 from ftpipe.reports.trackers import Trackers
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
+from ftpipe.runs.git_ignore import ignore_run
 from ftpipe.runs.run import REPORT
 from ftpipe.training.loop import OnStep
 from ftpipe.training.schedule import TokenRows
@@ -34,6 +35,7 @@ class Monitor:
         self._context, self.folder, self.users_callback = context, folder, users_callback
         trackers, verbose = context.config.trackers or [], context.config.log_level == "debug"
         self._trackers = Trackers(folder.path, trackers, context.reporter, verbose=verbose)
+        ignore_run(folder.path)
 
     @contextmanager
     def training(self, history: list[Line], steps: int) -> Iterator[Callable[[Line], None]]:

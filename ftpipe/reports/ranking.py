@@ -16,23 +16,18 @@ from ftpipe.pipeline.atomic_files import from_cwd
 from ftpipe.pipeline.progress import count, duration, figure
 from ftpipe.pipeline.setting_declarations import flattened
 from ftpipe.reports.html_report import COLORS, Series, averaged, chart, write_page
+from ftpipe.reports.redaction import PathShortener
 from ftpipe.reports.run_metrics import SCORE, RunMetrics, shared_figures
 from ftpipe.reports.summary import aligned
+from ftpipe.runs.git_ignore import ignore_runs
+from ftpipe.runs.portable_paths import LocalPath, portable_names
 from ftpipe.runs.run import REPORT
+from ftpipe.runs.shared_recipe import PATH_KEYS
 from ftpipe.scorers.statistics import is_clear_gain
 
 # These settings only say where output goes, or follow from other settings.
 _NOT_SHOWN = ("output", "cache", "data_cache", "log_level", "trackers", "export.", "expect.", "sweep.")
 _AS_TYPED = {"method.name": "method", "device.kind": "device", "objective.name": "objective", "engine.name": "engine"}
-_PLACES = {
-    "model.name",
-    "model.chat_template",
-    "data.path",
-    "data.eval_path",
-    "data.images_dir",
-    "train.continue_from",
-    "objective.teacher",
-}
 _LONGEST_CELL, _WIDTH = 36, 120
 
 
@@ -61,11 +56,12 @@ class Ranking:
         self._has_scores = any("eval_score" in run.result for run in runs)
         settings = [_settings_of(run) for run in self.runs]
         # A setting that some runs lack has no effect there, and another column says why.
-        self._columns = {
-            _AS_TYPED.get(key, key): _shortened([each.get(key, "–") for each in settings])
+        self._values = {
+            _AS_TYPED.get(key, key): [each.get(key, "–") for each in settings]
             for key in dict.fromkeys(key for each in settings for key in each)
             if not key.startswith(_NOT_SHOWN) and len({each[key] for each in settings if key in each}) > 1
         }
+        self._columns = {key: _shortened(values) for key, values in self._values.items()}
 
     @property
     def caution(self) -> str | None:
@@ -173,6 +169,10 @@ class Ranking:
             )
         ]
         header, *rows = self.rows()
+        for key, values in self._values.items():
+            for row, cell in zip(rows, _shortened(self._without_folders(key, values)), strict=True):
+                row[header.index(key)] = cell
+        ignore_runs(self._folder)
         write_page(
             self._folder / name,
             "ranking.html",
@@ -188,6 +188,15 @@ class Ranking:
             has_pruned=any(run.stopped_at for run in self.runs),
         )
         return self._folder / name
+
+    def _without_folders(self, key: str, values: list[str]) -> list[str]:
+        """Return a column's values with only as much of each outside path as tells it from the others."""
+        outside = {each: LocalPath(Path(each)) for each in values if key in PATH_KEYS and Path(each).is_absolute()}
+        names = portable_names(outside.values())
+        return [
+            "…" + names[outside[value]].removeprefix(".") if value in outside else PathShortener(run).text(value)
+            for run, value in zip(self.runs, values, strict=True)
+        ]
 
     def _name_of(self, run: RunMetrics) -> str:
         return os.path.relpath(run.path.resolve(), self._folder.resolve())
@@ -241,7 +250,7 @@ def _settings_of(run: RunMetrics) -> dict[str, str]:
     settings.pop("model.revision", None)
     if commit := run.record.get("model", {}).get("revision"):
         settings[f"revision of {settings.get('model.name')}"] = commit
-    for key in settings.keys() & _PLACES:
+    for key in settings.keys() & PATH_KEYS:
         # Unlike Path.exists, this takes a text of any length.
         if os.path.exists(path := Path(run.record.get("started_in", ""), settings[key]).absolute()):  # noqa: PTH110
             settings[key] = str(from_cwd(path))

@@ -28,6 +28,8 @@ from ftpipe.pipeline.atomic_files import read_json, write_json
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import first_line
 from ftpipe.pipeline.progress import Reporter, duration
+from ftpipe.pipeline.setting_declarations import nested
+from ftpipe.reports.redaction import public_config, public_lineage
 from ftpipe.reports.run_metrics import Line, RunMetrics, parse_metrics
 from ftpipe.runs.run import METRICS
 from ftpipe.training.objective_metrics import REWARD_PREFIX
@@ -41,6 +43,19 @@ _SENT |= {each.name for objective in OBJECTIVES.values() for each in objective.m
 _DESTINATIONS = {
     "mlflow": ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"),
     "wandb": ("WANDB_MODE", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_PROJECT"),
+}
+# By itself, W&B sends the host's name, the program's path and output, the git remote and the installed packages.
+_NOTHING_OF_THIS_MACHINE: dict[str, Any] = {
+    "host": "",
+    "program": "ftpipe",
+    "console": "off",
+    "disable_git": True,
+    "disable_code": True,
+    "save_code": False,
+    "x_disable_meta": True,
+    # Each sample of the system's load names the host.
+    "x_disable_stats": True,
+    "x_save_requirements": False,
 }
 PATIENCE_SECONDS = 60.0
 # `python -m` would search the current folder first, and take a user's tokenize.py for the standard library's.
@@ -240,7 +255,9 @@ class MLflow:
             self._id = client.create_run(experiment, tags={"ftpipe_id": sent.id}, run_name=run.folder_name).info.run_id
         # MLflow refuses to change a parameter, and runtime settings may differ after a resume.
         if not (earlier and earlier[0].data.params):
-            client.log_batch(self._id, params=[Param(key, value) for key, value in _flat_config(run).items()])
+            client.log_batch(
+                self._id, params=[Param(key, str(value)) for key, value in _config_of(run).items() if value is not None]
+            )
         self.step = max((metric.step for metric in client.get_metric_history(self._id, "train/lr")), default=-1)
 
     def _experiment(self, name: str) -> str:
@@ -288,10 +305,9 @@ class WeightsAndBiases:
             id=sent.id,
             name=run.folder_name,
             dir=run.path,
-            config=run.shown_settings,
+            config=nested(_config_of(run)),
             resume="allow",
-            # Left on, these would describe the feeding process and not the training.
-            settings=wandb.Settings(console="off", x_disable_meta=True, silent=True),
+            settings=wandb.Settings(silent=True, **_NOTHING_OF_THIS_MACHINE),
         )
         self.step = sent.step if self._run.offline else self._run.step - 1
 
@@ -314,12 +330,9 @@ CLIENTS: dict[str, Callable[[RunMetrics, Sent], Client]] = {
 }
 
 
-def _flat_config(run: RunMetrics) -> dict[str, str]:
-    flat: dict[str, Any] = {}
-    for section, values in run.shown_settings.items():
-        is_section = isinstance(values, dict) and section != "vars"
-        flat |= {f"{section}.{key}": value for key, value in values.items()} if is_section else {section: values}
-    return {key: str(value) for key, value in flat.items() if value is not None}
+def _config_of(run: RunMetrics) -> dict[str, Any]:
+    # The fingerprint tells files of one name apart.
+    return {**public_config(run), "data_fingerprint": run.record.get("data_fingerprint")}
 
 
 class Feeder:
@@ -337,7 +350,7 @@ class Feeder:
         # The last step waits for its held-out loss, which is measured after the loop.
         self._last = run.record.get("planned_steps")
         if run.lineage:
-            self._client.describe(run.lineage)
+            self._client.describe(public_lineage(run))
         self.send(run.lines)
 
     def send(self, lines: list[Line]) -> None:

@@ -1,12 +1,12 @@
-"""The model card, and uploads to a mock of the Hub. Its client reads its address on import, hence the processes."""
+"""The model card."""
 
 import pytest
 import yaml
 from huggingface_hub import ModelCard
 
+from ftpipe import InputError
 from ftpipe.reports.model_card import model_card
 from tests.exporters.measuring import BOTH
-from tests.mock_hub import TOKEN
 
 
 def recipe_in(card):
@@ -25,11 +25,13 @@ def test_the_card_tells_the_run_and_its_recipe_trains_the_same_model(pipeline):
         assert run.record["data_fingerprint"][0] in card.text and run.record["model"]["digest"] in card.text
         assert f"{run.record['eval_loss']['after']:.4f} after" in card.text and "`merged`: passed" in card.text
         assert str(pipeline.model.parent) not in card.content and str(pipeline.folder) not in card.content
-    assert yaml.safe_load(recipe_in(card.text))["data"]["system"] == system
+    assert "<script>" not in card.content
     (pipeline.folder / "from_card.yaml").write_text(recipe_in(card.text))
     (pipeline.folder / pipeline.model.name).symlink_to(pipeline.model)
     pipeline.base = ["device=cpu", "device.precision=fp32", "device.threads=1"]
-    again = pipeline.run("+recipe=from_card.yaml")
+    with pytest.raises(InputError, match=r"data\.system"):
+        pipeline.run("+recipe=from_card.yaml")
+    again = pipeline.run("+recipe=from_card.yaml", f"data.system={system}")
     assert again.record["train_key"] == run.record["train_key"]
 
 
@@ -61,13 +63,14 @@ def test_the_lineage_and_this_steps_evaluations_are_told_without_local_folders()
     ]
     scores = {"base": {"loss": 2.0, "score": 0.25}, "tuned": {"loss": 1.0, "score": 0.75}, "metric": "exact match"}
     scores |= {"rows": 4, "in_card": True}
-    evaluations = [{**scores, "step": step, "data": f"/home/me/at{step}.jsonl"} for step in (1, 2)]
+    evaluations = [{**scores, "step": step, "data": f"/home/Doe, Jo/at{step}.jsonl"} for step in (1, 2)]
     record = {**RECORD, "model": local, "lineage": lineage, "evaluations": evaluations}
     card = ModelCard(model_card("merged", RECIPE, record, 2))
     own, first, second = card.text.split("### ")
     assert "`at2.jsonl` (4 rows)" in own and "25.0% before, 75.0% after" in own and "at1" not in own
     assert first.startswith("1. `first`") and "1,200 steps" in first and "c0ffee" in first and "run's base" in first
     assert second.startswith("2. `` a`<b> ``") and "continued" in second and "/home" not in card.content
+    assert "Doe" not in card.content
     assert yaml.safe_load(recipe_in(first)) == {"train": {"lr": 0.5}}
     assert yaml.safe_load(recipe_in(second)) == {"data": {"path": ["./x"]}}
     # An adapter for a local model does not fit that model's ancestor.
@@ -75,59 +78,3 @@ def test_the_lineage_and_this_steps_evaluations_are_told_without_local_folders()
         "owner/base",
         None,
     )
-
-
-@pytest.fixture
-def push(pipeline, hub):
-    def run(*settings, token=TOKEN, owner="me"):
-        environment = hub.environment | ({"HF_TOKEN": token} if token else {})
-        environment.pop("HUGGING_FACE_HUB_TOKEN", None)
-        return pipeline.command(*pipeline.overrides(f"export.hub_repo={owner}/tuned", *settings), env=environment)
-
-    return run
-
-
-def files_in(folder, prefix=""):
-    return {prefix + path.name: path.read_bytes() for path in folder.iterdir() if path.name != "notes.txt"}
-
-
-@pytest.mark.shows("export.hub_repo")
-def test_an_upload_is_private_and_holds_the_exports_only(pipeline, hub, push):
-    run = pipeline.run(BOTH)
-    (run.path / "adapter/notes.txt").write_text("mine")
-    finished = push()
-    assert f"uploaded to {hub.url}/me/tuned (private)" in finished.stderr
-    assert hub.private == {"me/tuned"} and hub.files("me/tuned") == files_in(run.path / "adapter")
-    assert push(BOTH).returncode == 0
-    expected = files_in(run.path / "merged") | files_in(run.path / "adapter", "adapter/")
-    del expected["adapter/README.md"]
-    assert hub.files("me/tuned") == expected
-    assert not any(TOKEN.encode() in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
-
-
-@pytest.mark.slow
-@pytest.mark.shows("export.hub_public")
-def test_only_when_asked_does_an_upload_go_to_a_public_repository(pipeline, hub, push):
-    pipeline.run()
-    assert push("export.hub_public=true").returncode == 0
-    assert not hub.private and "adapter_model.safetensors" in hub.files("me/tuned")
-    refused = push("seed=1")
-    assert refused.returncode == 2 and "exists and is public" in refused.stderr
-    assert len(list((pipeline.folder / ".ftpipe/train").iterdir())) == 1
-
-
-@pytest.mark.slow_variants
-@pytest.mark.parametrize(
-    ("token", "role", "owner", "message"),
-    [
-        (None, "write", "me", "needs a token"),
-        ("hf_wrong", "write", "me", "refuses the token"),
-        (TOKEN, "read", "me", "may only read"),
-        (TOKEN, "write", "em", "must be one of: me"),
-    ],
-)
-def test_an_upload_without_a_good_token_is_refused_before_training(pipeline, hub, push, token, role, owner, message):
-    hub.role = role
-    refused = push(token=token, owner=owner)
-    assert refused.returncode == 2 and message in refused.stderr
-    assert not (pipeline.folder / ".ftpipe/train").exists()

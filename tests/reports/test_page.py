@@ -43,7 +43,8 @@ def test_a_finished_run_shows_its_curves_data_answers_and_command(pipeline):
     assert "Rows used 16 4" in words(part(page, "data"))
     assert "train ran" in words(part(page, "time"))
     assert run.record["answers"][0]["prompt"] in words(part(page, "answers"))
-    assert part(page, "command").text == run.record["command"]
+    command = run.record["command"].replace(f"{pipeline.folder}/", "").replace(str(pipeline.model.parent), "…")
+    assert part(page, "command").text == command
     assert not refreshes(page)
 
     pipeline.run(*settings)
