@@ -76,10 +76,8 @@ def test_only_the_report_holds_the_users_text_and_no_page_or_card_holds_a_folder
 def test_trackers_get_no_folder_host_or_text_of_a_run_or_of_those_before_it(marked):
     first = marked.run(f"output={marked.model.parent}/first")
     function = f"{marked.model.parent}/scoring.py:length"
-    prompts = shutil.copy(marked.model.parent / "rows.jsonl", marked.model.parent / "prompts.jsonl")
     run = marked.run(
         f"model.name={first.path}",
-        f"data.path={prompts}",
         *("objective=grpo", f"objective.rewards=['{function}']", "objective.samples=2", "objective.max_new_tokens=3"),
         *(f"eval.score={function}", "eval.max_new_tokens=3", f"cache={marked.folder}/cache"),
         f"+vars.note={TEXT}",
