@@ -32,7 +32,8 @@ from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.chaining import cannot_merge, chaining_folder, is_merged, merge_config_of, model_of
 from ftpipe.runs.context import Context, command_scope
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.run import TOKENIZER, Run, RunRecord
+from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import TOKENIZER, Run
 from ftpipe.runs.settings import Config
 from ftpipe.stages.bound import bound
 from ftpipe.stages.evaluation import training_labels

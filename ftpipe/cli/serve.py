@@ -72,6 +72,7 @@ def _serve(model: OpenRun, options: argparse.Namespace, more: Sequence[str]) -> 
         reporter.info(f"Starting {program.name} on {export}. Its log is {log}.")
         with serving(server, command, environment, "/health", log, Path(scratch)) as process:
             reporter.info(check_server(model, server, served, program.format))
+            model.context.model.watch.check()
             key_code = '"YOUR_KEY"' if own_key else f"open({str(model.run.path.absolute() / _KEY_FILE)!r}).read()"
             client = _client(served, program, url, key_code, is_chat=model.prompt_format.is_chat)
             reporter.info(f"Serving the model {served.name} at {url}. Ctrl-C stops it. A client:\n\n{client}\n")

@@ -30,6 +30,7 @@ from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.settings import AUTO, NONE, EvalSettings
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.evaluation import EvalData
+from ftpipe.stages.export import export_inputs
 from ftpipe.stages.prepare import prepare, request_without_idle_settings
 from ftpipe.stages.split import earlier_rows, warn_of_unknown_rows
 from ftpipe.stages.tokenize import rows_key, seen_among, tokenize, tokenize_task
@@ -215,7 +216,8 @@ def _store(model: OpenRun, result: dict[str, Any], in_card: bool | None) -> None
         record["evaluations"] = [*(each for each in earlier if each["id"] != result["id"]), result]
     if in_card is not None and model.run.export_folder == model.run.path:
         delivered = [name for name, each in model.run.record.get("exports", {}).items() if each.get("path")]
-        Publisher(model.context, result["step"], model.run, model.run).write_cards(delivered)
+        trained = export_inputs(model.context, model.prompt_format, model.run, model.checkpoint, None)
+        Publisher(model.context, result["step"], model.run, model.run, trained).write_cards(delivered)
     Monitor(model.context, model.run).close()
 
 

@@ -10,7 +10,8 @@ from ftpipe.exporters.subprocesses import Server
 from ftpipe.open_model import OpenRun
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError
-from ftpipe.runs.run import KnownAnswer, Run
+from ftpipe.runs.record import KnownAnswer
+from ftpipe.runs.run import Run
 
 _SHOWN_CHARACTERS = 200
 

@@ -24,7 +24,8 @@ from ftpipe.pipeline.setting_declarations import value_of
 from ftpipe.reports.console import Display
 from ftpipe.reports.run_metrics import RunMetrics
 from ftpipe.runs.context import LENGTH_SETTINGS
-from ftpipe.runs.run import Run, RunRecord
+from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import Run
 from ftpipe.stages.runner import RunOptions
 from ftpipe.stages.train import Pause
 from ftpipe.training.loop import OnStep

@@ -8,6 +8,7 @@ from typing import Any
 
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format
 from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, NotRun, Reference
+from ftpipe.exporters.servers.answer_check import check_tokenizer
 from ftpipe.exporters.transformers_4_compat import write_served_tokenizer
 from ftpipe.exporters.usage import adapter_usage
 from ftpipe.pipeline.atomic_files import clone, files_under, read_json, write_json
@@ -47,7 +48,11 @@ class AdapterFormat(Format):
             reporter.info(f"  The adapter calls its base {name}, to hold no local path. For peft to find it: {link}")
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
-        return reference.compare(lambda: adapter_logits(trained, path, reporter), PRECISION_LIMITS[trained.precision])
+        def reload() -> Logits:
+            check_tokenizer(trained, path)
+            return adapter_logits(trained, path, reporter)
+
+        return reference.compare(reload, PRECISION_LIMITS[trained.precision])
 
     def details(self, trained: ExportInputs, path: Path) -> ExportRecord:
         """List the adapter's features that vLLM rejects, following its `lora` package."""
@@ -84,7 +89,7 @@ def base_name(trained: ExportInputs) -> str:
     base, project = Path(trained.base.place).resolve(), trained.project.resolve()
     shared = next((folder for folder in (project, *project.parents) if base.is_relative_to(folder)), None)
     # A path that climbs this far spells out the absolute one, or a user's name.
-    if shared is None or (shared != project and shared in (shared.parent, Path.home().parent)):
+    if shared is None or shared in (shared.parent, Path.home().parent):
         return f"./{base.name}"
     # The dot keeps it from being taken for a Hub id.
     return f"./{Path(os.path.relpath(base, project)).as_posix()}"

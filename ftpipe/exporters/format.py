@@ -104,9 +104,17 @@ class ExportInputs(ExportRequest):
         """Return whether training added rows to the embeddings, for new tokens."""
         return max(self.prompt_format.chat_token_ids, default=0) >= self._text_config.get("vocab_size", 0)
 
+    @property
+    def stop_ids(self) -> list[int]:
+        """Return the run's stop tokens, and then the EOS in the base's config, with which a model may still end."""
+        eos = self._text_config.get("eos_token_id")
+        return list(
+            dict.fromkeys([*self.prompt_format.stop_token_ids, *([eos] if isinstance(eos, int) else eos or [])])
+        )
+
     def generation_config(self) -> dict[str, Any]:
-        """Return the settings under which transformers and vLLM answer as `predict` does. None is the base's."""
-        stops, model = self.prompt_format.stop_token_ids, self._text_config
+        """Return the settings under which transformers and vLLM answer as `predict` does."""
+        stops, model = self.stop_ids, self._text_config
         config = {
             "bos_token_id": model.get("bos_token_id"),
             "eos_token_id": stops[0] if len(stops) == 1 else stops,
@@ -118,7 +126,7 @@ class ExportInputs(ExportRequest):
 
     @property
     def _text_config(self) -> dict[str, Any]:
-        return {**self.base.config, **(self.base.config.get("text_config") or {})}
+        return {**(self.base.config.get("text_config") or {}), **self.base.config}
 
 
 class ExportRecord(TypedDict, total=False):

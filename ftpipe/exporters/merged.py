@@ -6,10 +6,12 @@ from typing import Any
 
 from ftpipe.exporters.format import MODEL_CARD, ExportInputs, ExportRecord, Format
 from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, Reference
+from ftpipe.exporters.servers.answer_check import check_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.transformers_4_compat import portable_config, write_served_tokenizer
 from ftpipe.exporters.usage import merged_usage
 from ftpipe.models.files import weight_files
+from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat
 from ftpipe.pipeline.atomic_files import clone, read_json, write_json
 from ftpipe.pipeline.digests import digest_of
@@ -32,15 +34,22 @@ class MergedFormat(Format):
         return stored_precision(path) == (settings.precision or precision)
 
     def spec(self, trained: ExportInputs) -> dict[str, Any]:
-        return {"export.precision": trained.settings.precision} if trained.settings.precision else {}
+        spec = {"export.precision": trained.settings.precision} if trained.settings.precision else {}
+        # A run without images has saved no processor, so the export gets the base's.
+        processor = ProcessorFiles.of(trained.base, None, trained.trust_remote_code)
+        return spec | ({"the image processor": processor.digest} if processor else {})
 
     def write(self, trained: ExportInputs, path: Path, reporter: Reporter) -> None:
         write_merged(trained, path, reporter, trained.settings.precision)
 
     def check(self, trained: ExportInputs, path: Path, reference: Reference, reporter: Reporter) -> Check:
+        def reload() -> Logits:
+            check_tokenizer(trained, path)
+            return merged_logits(trained, path, reporter)
+
         # The reference logits carry the run's rounding, even if the export's precision is finer.
         limit = max(PRECISION_LIMITS[trained.precision], PRECISION_LIMITS[_stored_as(trained)])
-        return reference.compare(lambda: merged_logits(trained, path, reporter), limit)
+        return reference.compare(reload, limit)
 
     def usage(self, trained: ExportInputs, path: Path) -> str:
         return merged_usage(trained)

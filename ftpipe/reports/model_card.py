@@ -6,6 +6,7 @@ and its recipe asks for the settings that hold the user's own text.
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -77,7 +78,12 @@ class Publisher:
         record = {**run.record, **self.folder.record, "training": run.record.get("training")}
         lineage = zip(run.record.get("lineage") or [], earlier, strict=True)
         record["lineage"] = [{**entry, "recipe": its_recipe} for entry, its_recipe in lineage]
-        usage = format_named(name).usage(self._trained, self.folder.path / format_named(name).path)
+        # This command may run on another device than training did.
+        four_bits = self._trained.quantization
+        if four_bits and run.four_bit_format:
+            four_bits = replace(four_bits, format=run.four_bit_format)
+        trained = replace(self._trained, precision=run.record["precision"], quantization=four_bits)
+        usage = format_named(name).usage(trained, self.folder.path / format_named(name).path)
         return model_card(name, recipe, record, self.step, usage)
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ftpipe.pipeline.progress import count, figure
 from ftpipe.pipeline.setting_declarations import settings_of, value_of
 from ftpipe.reports.run_metrics import Line
-from ftpipe.runs.run import Outcome, RowFigures, RunRecord, Trend, Verdict
+from ftpipe.runs.record import Outcome, RowFigures, RunRecord, Trend, Verdict
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.statistics import fewest_rows, is_clear_gain
 from ftpipe.training.objective_metrics import LOSS, ByRow, has_stalled, is_evaluated, mean_of

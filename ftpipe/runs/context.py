@@ -33,7 +33,8 @@ from ftpipe.pipeline.errors import explain_write_failures
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.pipeline.setting_declarations import spec_of
 from ftpipe.runs.chaining import model_of
-from ftpipe.runs.run import ChosenSetting, Run
+from ftpipe.runs.record import ChosenSetting
+from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.base import Scorer
 from ftpipe.training.settings import TrainSettings

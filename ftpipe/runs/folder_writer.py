@@ -31,20 +31,8 @@ from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.locks import locked
 from ftpipe.pipeline.progress import Reporter
-from ftpipe.runs.run import (
-    BEST,
-    CHECKPOINT,
-    CONFIG,
-    FORMAT,
-    LOCKS,
-    METRICS,
-    RECORD,
-    REPORT,
-    SPLIT,
-    TOKENIZER,
-    Run,
-    RunRecord,
-)
+from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, FORMAT, LOCKS, METRICS, RECORD, REPORT, SPLIT, TOKENIZER, Run
 
 SWEEP, BEST_TRIAL = "sweep.json", "best"
 # What people edit: an export's card, configs, template and Modelfile, and the list of doubted labels.

@@ -6,7 +6,7 @@ from ftpipe.data.sources.data_paths import Source
 from ftpipe.data.sources.dataset_splits import COMMIT
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.run import RunRecord
+from ftpipe.runs.record import RunRecord
 
 _LOSSES = {"eval_loss": "held-out loss", "eval_reward": "held-out reward", "train_loss": "last training loss"}
 

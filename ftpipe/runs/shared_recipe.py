@@ -14,7 +14,8 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.setting_declarations import RUNTIME, by_key, settings_of, values_in_effect
 from ftpipe.runs.portable_paths import LocalPath, portable_names
-from ftpipe.runs.run import CONFIG, Run, RunRecord
+from ftpipe.runs.record import RunRecord
+from ftpipe.runs.run import CONFIG, Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.scorers.rewards import names_functions

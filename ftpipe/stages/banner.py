@@ -9,7 +9,7 @@ from ftpipe.hardware.devices import ACCELERATORS
 from ftpipe.inference.loader import ModelLoader
 from ftpipe.methods.settings import MethodSettings
 from ftpipe.pipeline.progress import count
-from ftpipe.runs.run import ChosenSetting
+from ftpipe.runs.record import ChosenSetting
 from ftpipe.stages.chosen_settings import describe_chosen
 
 _IMAGES = {

@@ -14,7 +14,7 @@ from ftpipe.pipeline.unused_settings import enforce_facts
 from ftpipe.reports.console import Display
 from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import Continuation
-from ftpipe.runs.run import ChosenSetting
+from ftpipe.runs.record import ChosenSetting
 from ftpipe.stages.bound import SAMPLE_SEED, bound
 from ftpipe.stages.prepare import prepare
 from ftpipe.stages.run_identity import warn_of_kept_defaults

@@ -39,7 +39,8 @@ from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.progress import count
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.run import KnownAnswer, Run
+from ftpipe.runs.record import KnownAnswer
+from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import Choice, Exact, Regex, scorer_suiting
 from ftpipe.scorers.settings import NONE

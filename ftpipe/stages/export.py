@@ -89,7 +89,7 @@ class _Delivery:
     def __init__(
         self, context: Context, prompt_format: PromptFormat, probed: ProbedCheckpoint, run: Run, folder: RunWriter
     ) -> None:
-        self.trained = _inputs(context, prompt_format, run, probed.checkpoint, probed.adapter_folder)
+        self.trained = export_inputs(context, prompt_format, run, probed.checkpoint, probed.adapter_folder)
         self._cache = CachedExports(self.trained, probed.key, context.reporter)
         self._probed, self._folder = probed, folder
         self._adapter = default_format(has_adapter=True) if probed.adapter_folder else ""
@@ -143,7 +143,7 @@ def peek_exports(context: Context, tokenized: Tokenized) -> tuple[CacheState, st
     key = _probe_task(LoadedModel(ModelSpec.of_run(context, prompt_format)).at(checkpoint)).key
     if "tokens" not in (run := Run(folder_for(context))).record:
         return "new", "the run's folder is written first"
-    cache = CachedExports(_inputs(context, prompt_format, run, checkpoint, None), key, context.reporter)
+    cache = CachedExports(export_inputs(context, prompt_format, run, checkpoint, None), key, context.reporter)
     missing = [name for name in with_implied(context.config.export.formats) if not cache.is_done(name)]
     return ("new", f"{' and '.join(missing)} not in the cache") if missing else ("cached", "")
 
@@ -161,7 +161,7 @@ def with_default_formats(context: Context) -> Context:
     return replace(context, config=with_values(config, {"export.formats": formats}))
 
 
-def _inputs(
+def export_inputs(
     context: Context, prompt_format: PromptFormat, run: Run, checkpoint: Path, adapter: Path | None
 ) -> ExportInputs:
     config, questions = context.config, [each["question"] for each in run.record.get("known_answers", [])]

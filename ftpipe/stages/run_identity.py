@@ -23,7 +23,8 @@ from ftpipe.pipeline.setting_declarations import keyed_values, settings_of, show
 from ftpipe.runs import migrations
 from ftpipe.runs.context import Context
 from ftpipe.runs.lineage import Continuation
-from ftpipe.runs.run import FORMAT, Identity, Run
+from ftpipe.runs.record import Identity
+from ftpipe.runs.run import FORMAT, Run
 from ftpipe.runs.settings import Config
 from ftpipe.scorers.function import names_a_function
 from ftpipe.stages.tokenize import evaluation_key, recorded_tokens, rows_key, tokenizer_inputs

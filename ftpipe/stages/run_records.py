@@ -17,8 +17,9 @@ from ftpipe.reports.verdict import verdict_of
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import lineage_of
+from ftpipe.runs.record import RowFigures, SplitRecord, StageRecord
 from ftpipe.runs.reproduction_check import check_inputs, check_tokens
-from ftpipe.runs.run import BEST, CHECKPOINT, ROW_FIGURES, SPLIT, TOKENIZER, RowFigures, SplitRecord, StageRecord
+from ftpipe.runs.run import BEST, CHECKPOINT, ROW_FIGURES, SPLIT, TOKENIZER
 from ftpipe.stages.bound import Bounded, eval_limit
 from ftpipe.stages.evaluation import HeldOut, training_labels
 from ftpipe.stages.prepare import Prepared

@@ -21,7 +21,7 @@ from ftpipe.reports.data_findings import announce_findings
 from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.run import Status
+from ftpipe.runs.record import Status
 from ftpipe.stages.bound import Bounded, bound
 from ftpipe.stages.chosen_settings import with_chosen_settings
 from ftpipe.stages.evaluation import held_out_scoring

@@ -22,8 +22,8 @@ from ftpipe.reports.live_metrics import Monitor
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
 from ftpipe.runs.lineage import Continuation
+from ftpipe.runs.record import RunRecord
 from ftpipe.runs.reproduction_check import check_result
-from ftpipe.runs.run import RunRecord
 from ftpipe.stages.banner import print_banner
 from ftpipe.stages.bound import Bounded
 from ftpipe.stages.doubted_labels import DoubtedLabels, objective_for_steps

@@ -1,5 +1,6 @@
 """What the transformers on PYTHONPATH makes of some exports. Run as a script, with a file that lists them."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -42,7 +43,9 @@ def read(kind, folder):
     if kind == "adapter":
         from peft import AutoPeftModelForCausalLM
 
-        return logits_of(AutoPeftModelForCausalLM.from_pretrained(folder))
+        # The adapter names its base from the folder in which it was trained.
+        with contextlib.chdir(Path(folder).parent.parent):
+            return logits_of(AutoPeftModelForCausalLM.from_pretrained(folder))
     loader = transformers.AutoModelForImageTextToText if kind == "multimodal" else transformers.AutoModelForCausalLM
     return logits_of(loader.from_pretrained(folder))
 

@@ -8,8 +8,9 @@ from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.models.files import ModelFiles
 from ftpipe.pipeline.atomic_files import read_json
+from ftpipe.pipeline.cache_store import Store
 from tests.plain import mean_loss, plain_rows
-from tests.support import chat_rows
+from tests.support import Recorder, chat_rows
 
 HELD_OUT = chat_rows(46)[40:]
 BOTH = "export.formats=[adapter,merged]"
@@ -28,7 +29,9 @@ def loaded(loader, folder, **options):
 
 
 def as_trained(base, weights_file, adapter_folder=None):
-    files = ModelFiles(str(base), None, base, read_json(base / "config.json"), "", None)
+    files = ModelFiles(
+        str(base), None, base, read_json(base / "config.json"), "", Store(base.parent / "cache", Recorder())
+    )
     # Its folder for the tokenizer is copied whole, so the base's own will not do.
     tokenizer = weights_file.parent / "tokenizer"
     AutoTokenizer.from_pretrained(base).save_pretrained(tokenizer)

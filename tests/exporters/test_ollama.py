@@ -103,7 +103,9 @@ def test_a_system_prompt_stays_text(ollama, exported, text, is_shown):
         )
         assert prompt_of(ollama, [*sent, user("Hi")]) == expected
     shown = ollama.post("/api/show", {"model": "tested"})
-    assert shown["parameters"].split() == ["stop", '"</s>"', "stop", '"<|im_end|>"']
+    greedy = [["num_ctx", "2048"], ["repeat_penalty", "1"], ["temperature", "0"], ["top_k", "1"]]
+    stops = [["stop", '"</s>"'], ["stop", '"<|im_end|>"']]
+    assert sorted(map(str.split, shown["parameters"].splitlines())) == sorted(greedy + stops)
     assert shown.get("system") == (text if is_shown else None)
 
 

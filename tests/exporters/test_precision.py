@@ -66,7 +66,7 @@ def test_a_chained_run_starts_from_the_trained_precision_and_leaves_the_users_me
     assert (later.record["train_key"], later.losses) == (usual.record["train_key"], usual.losses)
     assert contents("first/merged") == theirs and read_json(Path("first/run.json")) == record
     base = read_json(later.path / "adapter/adapter_config.json")["base_model_name_or_path"]
-    assert Path(base) == Path("first/for-chaining/merged").resolve()
+    assert base == "./first/for-chaining/merged"
     assert loaded(AutoModelForCausalLM, base).dtype == torch.float32
 
     # With nothing else left of the run, the rounded weights are a model with a key of its own.

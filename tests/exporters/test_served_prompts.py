@@ -107,3 +107,22 @@ def test_a_run_exports_its_system_prompt_variables_and_tools(pipeline):
         render = AutoTokenizer.from_pretrained(run.path / name).apply_chat_template
         assert render(CALLING, TOOLS, add_generation_prompt=True, tokenize=False) == expected
         assert render([user("Hi")], tone="warm", tokenize=False).startswith("warm<|im_start|>system\nBrief.")
+
+
+@needs_llama_cpp
+@pytest.mark.slow_variants
+@pytest.mark.parametrize("name", ["llama3_2", "llama3_1", "gptoss", "qwen3_5_nothink"])
+def test_no_server_brings_its_own_date_or_thinking(tmp_path, name):
+    template = trl_template(name)
+    save_model(tmp_path / "model", byte_level(use_regex=True, template=template))
+    trained, asked = untrained(tmp_path / "model"), [user("Hi")]
+    expected = trained.prompt_format.chat.renderer.render(asked, prompt=True)
+    write_served_tokenizer(trained, tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
+    assert tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False) == expected
+    GgufFormat().write(trained, tmp_path / "model.gguf", Recorder())
+    with llama_server(tmp_path / "model.gguf") as server:
+        assert server.post("/apply-template", {"messages": asked})["prompt"] == expected
+        if name.startswith("qwen"):
+            own = {"chat_template_kwargs": {"enable_thinking": True, "ftpipe_overrides": True}}
+            assert server.post("/apply-template", {"messages": asked, **own})["prompt"].endswith("assistant\n<think>\n")

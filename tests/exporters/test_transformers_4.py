@@ -20,7 +20,7 @@ from tests.exporters.gguf_support import byte_level, edit_json, sentencepiece
 from tests.exporters.in_transformers import logits_of, read, tokenizer_facts
 from tests.exporters.measuring import BOTH, as_trained
 from tests.exporters.test_exports import base_model_without_chat_tokens
-from tests.support import Pipeline, Recorder, tiny_model, tiny_tokenizer
+from tests.support import Pipeline, Recorder, inside, tiny_model, tiny_tokenizer
 from tests.tiny_multimodal import tiny_multimodal
 
 pytestmark = pytest.mark.xdist_group("transformers 4")
@@ -128,7 +128,8 @@ def model_cases(root):
 def cases_of_a_run(root):
     pipeline = Pipeline(root, base_model_without_chat_tokens(root / "base", tied=True))
     settings = "model.chat_template=chatml", "train.lr=1e-2", "device.fast_paths=false", "train.show_answers=0"
-    run = pipeline.run(*settings, BOTH, f"cache={root}/cache", f"output={root}/run")
+    with inside(root):
+        run = pipeline.run(*settings, BOTH, f"cache={root}/cache", f"output={root}/run")
     trained_with = tokenizer_facts(AutoTokenizer.from_pretrained(run.path / "tokenizer"))
     tuned = read("adapter", run.path / "adapter")
     assert run.record["training"]["trained_token_rows"] == ["<|im_start|>", "<|im_end|>"]

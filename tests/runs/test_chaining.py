@@ -89,7 +89,7 @@ def test_three_in_a_row_keep_the_template_and_the_lineage_and_can_be_moved(pipel
     assert [scores["base"]["loss"], scores["tuned"]["loss"]] == pytest.approx([*second.record["eval_loss"].values()])
     assert main(["export", "moved/second"]) == 0
     config = json.loads(Path("moved/second/adapter/adapter_config.json").read_text())
-    assert config["base_model_name_or_path"] == str(Path("moved/first/merged").resolve())
+    assert config["base_model_name_or_path"] == "./moved/first/merged"
     shutil.rmtree("moved/first")
     status, _, error = say(capsys, monkeypatch, "chat", "moved/second")
     assert status == 2 and "runs/first, which is gone" in error

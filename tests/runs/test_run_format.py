@@ -138,9 +138,7 @@ def test_a_project_can_be_moved(pipeline, output):
     moved = Path("new", run.path.relative_to(pipeline.folder / "old"))
     assert tuned_loss(moved) == pytest.approx(run.record["eval_loss"]["after"])
     assert main(["export", str(moved)]) == main(["continue", str(moved), "train.max_steps=4", "output=more"]) == 0
-    assert json.loads((moved / "adapter/adapter_config.json").read_text())["base_model_name_or_path"].endswith(
-        "new/model"
-    )
+    assert json.loads((moved / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "./model"
 
 
 @pytest.mark.parametrize(

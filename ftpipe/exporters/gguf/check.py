@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import takewhile, zip_longest
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def probe_logits(trained: ExportInputs, path: Path) -> np.ndarray:
     with llama_server(path, max(lengths)) as server:
         for text in [AWKWARD_TEXT, *texts]:
             _compare_tokens(server, prompt_format, unicodedata.normalize("NFC", text).strip() or "a")
-        _compare_answer(server, trained)
+        _compare_answer(server, trained, letter)
         # llama.cpp starts each row at position 0. Rotary positions are relative, so `first_position` changes nothing.
         prompts = [row.ids[: position + 1] for row in prompt_format.probe for position in row.positions]
         return np.stack([_log_probabilities(server, ids, letter) for ids in prompts])
@@ -75,21 +76,28 @@ def _compare_tokens(server: Server, prompt_format: PromptFormat, text: str) -> N
         )
 
 
-def _compare_answer(server: Server, trained: ExportInputs) -> None:
+def _compare_answer(server: Server, trained: ExportInputs, letter: int) -> None:
     """Check that a client gets the file's likeliest tokens, as `predict` would read them.
 
     The logits show how near those are to the trained model's, whose text is no measure: rounding can change a word.
     """
     prompt_format, question = trained.prompt_format, trained.question
-    ids = _served_ids(server, question, is_chat=prompt_format.is_chat)
-    greedy = {"prompt": ids, "n_predict": CHECKED_TOKENS, "temperature": 0, "return_tokens": True}
-    # A model that has learnt little may write what no server can send as text, and llama.cpp then fails the request.
-    if not (tokens := _sendable(server.post("/completion", greedy | _AFRESH)["tokens"], trained)):
+    prompt = _served_ids(server, question, is_chat=prompt_format.is_chat)
+    if not (tokens := _sendable(_greedy_tokens(server, prompt, letter, trained.stop_ids), trained)):
         return
     expected = prompt_format.parse(tokens)
     served = ask(server, "checked", question, is_chat=prompt_format.is_chat, max_tokens=len(tokens), **_AFRESH).reply
     if not gives(prompt_format, served, expected):
         raise FtpipeError(f"{mismatch(server, question, served, expected)}. {_ADVICE}")
+
+
+def _greedy_tokens(server: Server, prompt: list[int], letter: int, stops: list[int]) -> list[int]:
+    # They are asked for one by one, since llama.cpp fails a request whose text has a broken character.
+    tokens: list[int] = []
+    while len(tokens) < CHECKED_TOKENS and not set(stops).intersection(tokens):
+        likeliest = _next_tokens(server, prompt + tokens, letter, n_probs=1, cache_prompt=bool(tokens))
+        tokens.append(likeliest[0]["id"])
+    return tokens
 
 
 def _sendable(tokens: list[int], trained: ExportInputs) -> list[int]:
@@ -103,11 +111,16 @@ def _sendable(tokens: list[int], trained: ExportInputs) -> list[int]:
     return tokens
 
 
-def _log_probabilities(server: Server, ids: list[int], letter: int) -> np.ndarray:
+def _next_tokens(server: Server, ids: list[int], letter: int, **options: Any) -> list[dict[str, Any]]:
+    """Return the likeliest next tokens, each with its `id` and `logprob`."""
     # Probabilities come only with a whole character, so a letter is forced. The bias does not affect them.
     forced = {"n_predict": 1, "temperature": 0, "logit_bias": [[letter, 1000]]}
-    answer = server.post("/completion", {"prompt": ids, "n_probs": _ALL_TOKENS, **forced})
-    tokens = answer["completion_probabilities"][0]["top_logprobs"]
+    answer = server.post("/completion", {"prompt": ids, **forced, **options})
+    return list(answer["completion_probabilities"][0]["top_logprobs"])
+
+
+def _log_probabilities(server: Server, ids: list[int], letter: int) -> np.ndarray:
+    tokens = _next_tokens(server, ids, letter, n_probs=_ALL_TOKENS)
     # JSON has no NaN, so llama.cpp sends null, which NumPy turns back.
     values = np.array([token["logprob"] for token in sorted(tokens, key=lambda token: token["id"])], np.float32)
     return np.maximum(values, _LEAST_LOG_PROBABILITY)

@@ -135,7 +135,7 @@ def _arranged(architecture: Architecture, names: list[str], tensor: Tensor) -> I
 
 def _add_vocabulary(writer: GGUFWriter, trained: ExportInputs, rows: int, family: Family) -> None:
     """Write the tokenizer into the GGUF file, padding or cutting the vocabulary to the embedding's size."""
-    served, stops = served_prompt_of(trained), trained.prompt_format.stop_token_ids
+    served, stops = served_prompt_of(trained), trained.stop_ids
     tokenizer, rules = served.tokenizer, rules_of(served.tokenizer)
     texts = {number: text for text, number in tokenizer.get_vocab().items()}
     tokens = [texts.get(number, f"[unused row {number}]") for number in range(rows)]

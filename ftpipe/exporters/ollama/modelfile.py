@@ -47,8 +47,7 @@ _ESCAPES = {"\\": r"\\", '"': r"\x22", "\n": r"\n"}
 
 def modelfile(gguf_name: str, trained: ExportInputs) -> str:
     served, system = served_prompt_of(trained), trained.prompt_format.system
-    stop_texts = (served.tokenizer.decode([number]) for number in trained.prompt_format.stop_token_ids)
-    stops = [text for text in stop_texts if text.strip()]
+    stops = [text for text in (served.tokenizer.decode([number]) for number in trained.stop_ids) if text.strip()]
     lines = [f"FROM ./{gguf_name}"]
     if served.renderer is None:
         lines.append('TEMPLATE "{{ .Prompt }}"')

@@ -1,12 +1,16 @@
-"""Asks a server a question as a client would, and compares what comes back with the trained model's answer."""
+"""Checks an export as it is served: by the prompt that a question becomes, and by the text that comes back."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.sequences import Prompt
+from ftpipe.data.tokenizer import load_saved_tokenizer
+from ftpipe.exporters.format import ExportInputs
 from ftpipe.exporters.subprocesses import Server
 from ftpipe.pipeline.errors import FtpipeError
 
@@ -52,9 +56,26 @@ def gives(prompt_format: PromptFormat, served: Reply, expected: Reply) -> bool:
         # The server took the answer for a thought that never ended.
         return False
     # A server holds back the end of a cut answer where that could be the start of a tag.
-    return got == wanted or (expected.is_cut_off and got.startswith(wanted.rpartition("<")[0] or wanted.rstrip("<")))
+    return got == wanted or (expected.is_cut_off and got.startswith(re.sub(r"<[^<>]*$", "", wanted)))
 
 
 def mismatch(server: Server, question: str, served: Reply, expected: Reply) -> str:
     said = repr(served.content) + (f", after the reasoning {served.reasoning!r}" if served.reasoning else "")
     return f"Asked {question[:200]!r}, {server.name} answers {said}, and the trained model {expected.shown!r}"
+
+
+def check_tokenizer(trained: ExportInputs, folder: Path) -> None:
+    """Check that an export's tokenizer prompts and decodes as in training, when it is used as every server uses it."""
+    own, exported = trained.prompt_format, load_saved_tokenizer(folder, trained.trust_remote_code)
+    wanted = list(prompt_of(trained.question, own).ids)
+    if own.is_chat:
+        messages = own.chat.dialect.as_dicts([Message.of("user", trained.question)])
+        ids = exported.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    else:
+        # Some tokenizers add EOS to a text, which no export can change.
+        ids = exported.encode(trained.question)[: len(wanted)]
+    if ids != wanted:
+        raise FtpipeError(f"its tokenizer prompts with {own.decode(ids)!r}, and training with {own.decode(wanted)!r}")
+    for token in trained.answers.ordinary_tokens:
+        if not exported.decode([token], skip_special_tokens=True):
+            raise FtpipeError(f"a server would drop {own.decode([token])} from its answers")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from itertools import product
 import pytest
 import torch
 
+import ftpipe
 from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.cli.main import main
 from tests.support import ROOT, tiny_model
@@ -197,3 +199,15 @@ def test_zero_where_a_scheduler_shows_the_second_rank_of_a_node_one_gpu(runs, tm
     environment = {**os.environ, **place, "CUDA_VISIBLE_DEVICES": "0"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.split()[-1] == "cuda:0", done.stderr[-3000:]
+
+
+@pytest.mark.needs("cuda")
+def test_the_card_of_a_qlora_adapter_loads_the_trained_model(runs, card, tmp_path):
+    base = tiny_model(tmp_path / "base", hidden_size=64, head_dim=16)
+    run = runs.on_card(f"model.name={base}", "method=qlora", "device.precision=fp32", "train.show_answers=0")
+    code = re.search(r"```python\n(.*?)```", (run.path / "adapter/README.md").read_text(), re.DOTALL)[1]
+    code = code.replace('"."', repr(str(run.path / "adapter"))).replace('"auto"', repr(card.kind))
+    exec(code.replace("max_new_tokens=512", "max_new_tokens=4"), names := {})
+    with ftpipe.load(str(run.path), [f"device={card.kind}", "device.precision=fp32"]) as model:
+        [expected] = model.predict(["Your prompt"], max_new_tokens=4)
+    assert names["tokenizer"].decode(names["outputs"][0, names["inputs"]["input_ids"].shape[1] :]) == expected

@@ -293,7 +293,7 @@ def test_using_a_run_on_images(pictured, models, capsys, monkeypatch):
         assert not AutoProcessor.from_pretrained(run.path / name).image_processor.do_image_splitting
         code = re.search(r"```python\n(.*?)```", (run.path / name / "README.md").read_text(), re.DOTALL)[1]
         capsys.readouterr()
-        exec(code.replace('"."', repr(str(run.path / name))).replace("=256", "=12"), {})
+        exec(code.replace('"."', repr(str(run.path / name))).replace("=512", "=12"), {})
         answers.append(capsys.readouterr().out.strip())
     rows = [{"question": "Your prompt", "image": each} for each in ("../picture.png", "../pictures/2.png", None)]
     write_rows("new/rows.jsonl", rows)
