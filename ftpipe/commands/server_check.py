@@ -46,7 +46,7 @@ def _agreement(served: str, trained: str, answer: str) -> str:
     if not answer:
         return ""
     if all(one == other for one, other in zip(served, trained.removesuffix("…"), strict=False)):
-        return ", as the trained model does"
+        return f". The trained model begins {answer!r} too" if answer.endswith("…") else ", as the trained model does"
     return f". The trained model's {answer!r} parts from that where it was unsure, so that rounding decides"
 
 
@@ -59,7 +59,7 @@ def _known_answer(model: OpenRun) -> KnownAnswer:
         return digest_of(prompt_of(known["question"], model.prompt_format).ids) == known["prompt"]
 
     recorded = run.record.get("known_answers", []) if run.export_folder == run.path else []
-    asked = next((each["prompt"] for each in run.record.get("answers", []) if each["prompt"]), USUAL_QUESTION)
+    asked = next(filter(None, (each["question"] for each in run.record.get("known_answers", []))), USUAL_QUESTION)
     unknown = KnownAnswer(question=asked, prompt="", answer="", sure="")
     return max(filter(is_whole, recorded), key=lambda each: len(each["sure"]), default=unknown)
 

@@ -79,6 +79,7 @@ class KnownAnswer(TypedDict):
     # The text of the prompt's last message, and a digest of the whole prompt's tokens.
     question: str
     prompt: str
+    # The answer, or as much of it as is known.
     answer: str
     # The start of the answer that rounding is unlikely to change, as `ReplyFormat.letters` gives it.
     sure: str

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from itertools import groupby, islice, takewhile
-from os.path import commonprefix
+from itertools import groupby, islice
 from typing import Any
 
 from ftpipe.data.class_labels import LONGEST_LABEL, MOST_LABELS, KnownLabels, are_labels, find_labels
@@ -18,7 +17,6 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.data.rows.label_spellings import as_learned
 from ftpipe.data.rows.records import RowError, RowFilter, as_text
 from ftpipe.data.rows.row_types import COMPLETION, PROMPT
-from ftpipe.data.sequences import Prompt
 from ftpipe.data.sources.data_paths import Feed
 from ftpipe.data.tokens.shards import ShardRows
 from ftpipe.inference.evaluation import (
@@ -34,12 +32,10 @@ from ftpipe.inference.evaluation import (
 from ftpipe.inference.loaded_model import LoadedModel
 from ftpipe.objective_runtime import ObjectiveRuntime
 from ftpipe.pipeline.cache_store import Task, Work
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import FtpipeError, InputError, first_line
 from ftpipe.pipeline.progress import count
 from ftpipe.runs.context import Context, DataRequest
 from ftpipe.runs.folder_writer import RunWriter
-from ftpipe.runs.record import KnownAnswer
 from ftpipe.runs.run import Run
 from ftpipe.scorers.base import Scorer
 from ftpipe.scorers.builtin import Choice, Exact, Regex, scorer_suiting
@@ -49,7 +45,7 @@ from ftpipe.stages.prepare import Prepared
 from ftpipe.stages.tokenize import Tokenized, load_encoder, rows_key
 from ftpipe.training.checkpoints import read_state
 from ftpipe.training.evaluation import fair_limit, sample_prompts
-from ftpipe.training.generation_options import Completion, Sampling
+from ftpipe.training.generation_options import Sampling
 from ftpipe.training.objective import sampling_limit
 from ftpipe.training.objective_metrics import ByRow, fold_means
 
@@ -58,8 +54,6 @@ _FILE = "questions.jsonl"
 _ROWS_SEARCHED_FOR_LABELS = 5000
 # A file seems sorted if its answers come in runs of this many rows on average.
 _ROWS_IN_A_RUN = 3
-# A token of this probability leads the next by 2.2 nats or more, which rounding to 16 or 8 bits does not make up.
-_KNOWN_ANSWERS, _SURE_LOG_PROB = 3, math.log(0.9)
 # Scores that nobody asked for cover as many rows as can reach the token limit within this many new tokens.
 _DEFAULT_NEW_TOKENS, _FEWEST_DEFAULT_ROWS, _MOST_DEFAULT_ROWS = 16_384, 32, 500
 
@@ -369,25 +363,6 @@ class HeldOut:
         inputs = {"rows": self._tokenized.evaluation_key, "stops": model.spec.prompt_format.stop_token_ids}
         return list(model.spec.store.get_or_build(model.task("answer", spec, inputs), build).result["answers"])
 
-    def known_answers(self, model: LoadedModel) -> list[KnownAnswer]:
-        """Return the first held-out answers that were generated for the score or the report, to check servers by."""
-        rows, objective, scoring = self._tokenized.evaluation, self._runtime.objective, self._scoring
-        shown = min(self._runtime.context.config.train.show_answers, len(rows or ()))
-        if not (rows and (scoring or shown)) or model.spec.prompt_format.has_images:
-            return []
-
-        def find() -> dict[str, Any]:
-            if scoring:
-                prompts, sampling = [each.prompt for each in scoring.questions[:_KNOWN_ANSWERS]], scoring.sampling
-            else:
-                prompts, limit = sample_prompts([rows.row(at) for at in range(shown)], objective)
-                sampling = Sampling(limit)
-            answered = zip(prompts[:_KNOWN_ANSWERS], model.generate(prompts, sampling), strict=False)
-            return {"answers": [_known_answer(*each, model.spec.prompt_format) for each in answered]}
-
-        task = model.task("known answers", {"shown": shown}, {"rows": self._tokenized.evaluation_key})
-        return list(model.spec.store.memoize([task.key, self.scorer_identity], find)["answers"])
-
     def record(self, folder: RunWriter, before: Evaluation, after: Evaluation | None = None) -> None:
         """Write the held-out loss and score into run.json. `after` is None until training has ended."""
         scoring = self._scoring
@@ -406,17 +381,6 @@ class HeldOut:
                     record["scoring"] = record_scores(scoring, before, after, folder.path, "held-out")
         if self.rows and after:
             folder.update(**self._runtime.objective.metrics.to_record(before.metrics, after.metrics))
-
-
-def _known_answer(prompt: Prompt, completion: Completion, prompt_format: PromptFormat) -> KnownAnswer:
-    sure_tokens = len(list(takewhile(lambda each: each > _SURE_LOG_PROB, completion.log_probs)))
-    whole, start = (prompt_format.parse(tokens) for tokens in (completion.tokens, completion.tokens[:sure_tokens]))
-    return KnownAnswer(
-        question=prompt_format.shown(prompt)["prompt"],
-        prompt=digest_of(prompt.ids),
-        answer=whole.shown,
-        sure=commonprefix([prompt_format.markup.letters(each) for each in (whole, start)]),  # noqa: RUF071
-    )
 
 
 def _evenly_spaced(total: int, most: int) -> list[int]:

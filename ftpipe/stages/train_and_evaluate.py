@@ -29,6 +29,7 @@ from ftpipe.stages.bound import Bounded
 from ftpipe.stages.doubted_labels import DoubtedLabels, objective_for_steps
 from ftpipe.stages.evaluation import HeldOut, paired_answers
 from ftpipe.stages.export import ProbedCheckpoint, base_logits, probe_checkpoint
+from ftpipe.stages.known_answers import known_answers
 from ftpipe.stages.ratings import objective_on
 from ftpipe.stages.run_identity import held_out_id, train_task
 from ftpipe.stages.run_records import record_tokenizer, record_training, record_verdict
@@ -96,7 +97,7 @@ def train_and_evaluate(
         tuned = model.at(entry.folder / entry.result["chosen"])
         after = held_out.evaluate(tuned)
         folder.update(answers=paired_answers(answers_before, held_out.sample_answers(tuned, after)))
-        folder.update(known_answers=held_out.known_answers(tuned))
+        folder.update(known_answers=known_answers(tuned, tokenized, scoring if after.scores else None))
         DoubtedLabels(context, tuned, bounded, tokenized, batches).record(folder, entry, after)
         probed = probe_checkpoint(tuned)
 

@@ -48,7 +48,7 @@ def test_a_classifier_without_held_out_rows_has_labels_and_is_calibrated_by_eval
     assert record["labels"] == sorted(TEAMS.values()) and "scoring" not in record
     with ftpipe.load("run") as model:
         assert model.predict(["Zzz?"])[0] in TEAMS.values()
-        with pytest.raises(InputError, match=r"ftpipe eval run --score choice data.path="):
+        with pytest.raises(InputError, match=f"ftpipe eval {Path('run').absolute()} --score choice data.path="):
             model.predict(["Zzz?"], confidence=True)
         assert say("eval run --score choice data.path=test.csv")[0] == 0
         assert 0 < model.predict(["Zzz?"], confidence=True)[0]["confidence"] < 0.7

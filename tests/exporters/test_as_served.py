@@ -10,6 +10,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
+import ftpipe
 from ftpipe.cli.main import main
 from ftpipe.exporters.adapter import base_name
 from ftpipe.exporters.gguf import writer
@@ -109,6 +110,18 @@ def tagging(pipeline):
     write_rows(pipeline.data, [{"prompt": f"Is {n} even?", "answer": "So <yes> it is"} for n in range(8)])
     settings = "model.name=./base method=full train.lr=6e-3 train.max_steps=40 data.eval_rows=2 output=mine"
     return [*settings.split(), TAGS]
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+def test_a_run_records_how_predict_begins_its_held_out_answers(pipeline, tagging, steps):
+    run = pipeline.run(*tagging[:3], f"train.max_steps={steps}", "data.eval_rows=2", TAGS, "until=train")
+    known = run.record["known_answers"]
+    with ftpipe.load(run.record) as model:
+        answers = model.predict([each["question"] for each in known], max_new_tokens=12)
+    assert len(known) == 2 and all(each["question"].startswith("Is ") for each in known)
+    for each, answer in zip(known, answers, strict=True):
+        assert answer.startswith(each["answer"].removesuffix("…").rstrip("\ufffd")) and each["answer"] != "…"
+        assert each["sure"] == ("So<yes>itis" if steps == 40 else "")
 
 
 def test_a_tokenizer_that_drops_a_token_or_the_system_prompt_fails_the_check(pipeline, tagging, monkeypatch):

@@ -120,7 +120,7 @@ class TransformersServe(ServerProgram):
     def obstacle(self, model_config: dict[str, Any], prompt_format: PromptFormat) -> str:
         if hasattr(socket, "AF_UNIX") and release_of(version_of("transformers")) >= [5, 27]:
             return ""
-        return "To ask for a key, transformers' server needs Unix and version 5.27. Upgrade it, or install llama.cpp."
+        return "To ask for a key, transformers' server needs Unix and version 5.27. Upgrade it, or use llama.cpp."
 
     def prepare(self, served: Served) -> tuple[list[str], dict[str, str]]:
         held = {"sequence_bias": bias} if (bias := served.answers.sequence_bias()) else {}
