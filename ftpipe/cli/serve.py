@@ -20,9 +20,9 @@ from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.subprocesses import LOOPBACK, Server, last_lines, serving
 from ftpipe.open_model import OpenRun, open_run
 from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.runs.git_ignore import SERVER_KEY, SERVER_LOG, ignore_run
 from ftpipe.runs.run import Run
 
-_LOG, _KEY_FILE = "serve.log", "serve.key"
 # llama-server reads a comma as the end of a key.
 _KEY = re.compile(r"[!-+\--~]+")
 
@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--port", type=positive, default=8000, metavar="N", help="(8000)")
     parser.add_argument("--host", default=LOOPBACK, help=f"0.0.0.0 lets other machines in ({LOOPBACK})")
     parser.add_argument("--server", choices=list(SERVERS), help="the first of these that is installed, unless named")
-    parser.add_argument("--api-key", metavar="KEY", help=f"what clients must send (a random one, kept in {_KEY_FILE})")
+    parser.add_argument("--api-key", metavar="KEY", help=f"what clients must send (a random one, kept in {SERVER_KEY})")
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_intermixed_args(arguments[:end])
     # ftpipe needs the key too, wherever it is typed.
@@ -51,11 +51,12 @@ def _serve(model: OpenRun, options: argparse.Namespace, more: Sequence[str]) -> 
     """Serve the model until interrupted. `more` holds extra command-line arguments for the inference server."""
     reporter, port, address = model.context.reporter, options.port, _free_address(options.host, options.port)
     program, export = _exported_for_a_server(model, options.server)
+    ignore_run(model.run.path)
     own_key = options.api_key or os.environ.get(program.key_variable)
-    key = own_key or _stored_key(model.run.path / _KEY_FILE)
+    key = own_key or _stored_key(model.run.path / SERVER_KEY)
     server = Server(program.name, port, key, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address))
     url_host = f"[{server.host}]" if ":" in server.host else server.host
-    log, url = model.run.path / _LOG, f"http://{url_host}:{port}/v1"
+    log, url = model.run.path / SERVER_LOG, f"http://{url_host}:{port}/v1"
     with TemporaryDirectory() as scratch:
         served = Served(
             name=re.sub(r"[^\w.-]+", "-", Path(model.run.name).name).strip("-.") or "model",
@@ -73,7 +74,7 @@ def _serve(model: OpenRun, options: argparse.Namespace, more: Sequence[str]) -> 
         with serving(server, command, environment, "/health", log, Path(scratch)) as process:
             reporter.info(check_server(model, server, served, program.format))
             model.context.model.watch.check()
-            key_code = '"YOUR_KEY"' if own_key else f"open({str(model.run.path.absolute() / _KEY_FILE)!r}).read()"
+            key_code = '"YOUR_KEY"' if own_key else f"open({str(model.run.path.absolute() / SERVER_KEY)!r}).read()"
             client = _client(served, program, url, key_code, is_chat=model.prompt_format.is_chat)
             reporter.info(f"Serving the model {served.name} at {url}. Ctrl-C stops it. A client:\n\n{client}\n")
             try:

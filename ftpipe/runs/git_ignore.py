@@ -10,11 +10,12 @@ from ftpipe.exporters.format import format_named
 from ftpipe.exporters.settings import FORMATS
 from ftpipe.pipeline.atomic_files import SCRATCH_SUFFIX
 from ftpipe.pipeline.git_ignore import keep_out_of_git
+from ftpipe.runs.chaining import FOR_CHAINING
 from ftpipe.runs.folder_writer import BEST_TRIAL, SWEEP
 from ftpipe.runs.run import BEST, CHECKPOINT, CONFIG, LOCKS, METRICS, RECORD, REPORT, SPLIT, TOKENIZER, Run
 
-SUMMARY = "summary.html"
-_FOLDERS = (TOKENIZER, CHECKPOINT, BEST, PROBE_IMAGES, LOCKS, "evaluations", "step-[0-9]*")
+SUMMARY, SERVER_LOG, SERVER_KEY = "summary.html", "serve.log", "serve.key"
+_FOLDERS = (TOKENIZER, CHECKPOINT, BEST, PROBE_IMAGES, LOCKS, "evaluations", FOR_CHAINING, "step-[0-9]*")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _EDITED = (CONFIG, SPLIT, "doubted_labels.csv")
 _JOBS = "jobs/multirun.yaml"
@@ -43,6 +44,7 @@ def ignore_runs(folder: Path) -> None:
 def _ignore_own_files(folder: Path) -> None:
     exports = [place for each in map(format_named, FORMATS) for place in (each.path, each.card_path) if place]
     edited = [*_EDITED, *(place for place in exports if "/" not in place)]
-    names = [RECORD, METRICS, REPORT, SUMMARY, *(f"{name}/" for name in (*_FOLDERS, *_TRACKERS))]
+    names = [RECORD, METRICS, REPORT, SUMMARY, SERVER_LOG, SERVER_KEY]
+    names += [f"{name}/" for name in (*_FOLDERS, *_TRACKERS)]
     names += [name + ending for name in edited for ending in ("", ".new", ".old*")]
     keep_out_of_git(folder, [f"/{name}" for name in (*names, f".*{SCRATCH_SUFFIX}")])

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -139,6 +140,9 @@ def test_a_server_streams_calls_tools_and_answers_as_predict_does(project, serve
             assert serving.send(route, body, Origin="https://example.org").status_code == 401
         assert str(project.folder) not in serving.send("/v1/models").text
         assert (project.folder / "mine/serve.key").stat().st_mode & 0o077 == 0
+        subprocess.run(["git", "init", "-q"], cwd=project.folder, check=True)
+        untracked = ["git", "ls-files", "--others", "--exclude-standard", "mine"]
+        assert subprocess.run(untracked, cwd=project.folder, check=True, capture_output=True).stdout == b""
 
         def ask(*messages, **options):
             return client.chat.completions.create(model="mine", messages=messages, **options)

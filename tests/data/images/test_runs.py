@@ -398,3 +398,13 @@ def test_a_shared_sweep_keeps_two_folders_of_pictures_apart(pictured, named_by):
     assert main(["+recipe=shared.yaml", "device=cpu", "device.precision=fp32", "until=train", "output=again"]) == 0
     before, again = ({each.name.partition("-")[2] for each in Path(out).glob("*-*")} for out in ("runs", "again"))
     assert before == again and len(again) == 2
+
+
+@pytest.mark.slow
+def test_the_card_of_a_qlora_adapter_leaves_the_tower_unquantized_as_training_did(pictured, models):
+    adapter = pictured.run(f"model.name={models('idefics3')}", "method=qlora", "train.max_steps=1").path / "adapter"
+    code = re.search(r"```python\n(.*?)content = ", (adapter / "README.md").read_text(), re.DOTALL)[1]
+    exec(code.replace('"."', repr(str(adapter))), names := {})
+    in_4_bits = [name for name, each in names["model"].named_parameters() if type(each).__name__ == "Params4bit"]
+    assert len(in_4_bits) == 7 * names["model"].config.text_config.num_hidden_layers
+    assert all(".text_model." in name for name in in_4_bits)
