@@ -215,7 +215,8 @@ def _full_name(name: str) -> str:
     from ftpipe.runs.run import Run
 
     if (path := user_path(name)).exists():
-        return str(path.absolute())
+        # A link, such as a sweep's `best`, may later lead to another run.
+        return str(path.resolve() if path.is_dir() else path.absolute())
     return Run.open(name).name if Run.exists(name) else name
 
 

@@ -23,7 +23,7 @@ from ftpipe.models.hub import is_hub_id
 from ftpipe.models.quantization import four_bit_format
 from ftpipe.models.settings import ModelSettings
 from ftpipe.need_handlers import extra_models
-from ftpipe.pipeline.atomic_files import files_under, user_path
+from ftpipe.pipeline.atomic_files import files_under, from_cwd, user_path
 from ftpipe.pipeline.errors import FtpipeError, InputError
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.pipeline.unused_settings import enforce_command
@@ -62,6 +62,7 @@ _NOT_INHERITED = (
     "device.max_tokens",
     "train.optimizer",
     "until",
+    "log_level",
     "eval.",
 )
 
@@ -223,6 +224,9 @@ def open_run(
     """
     check_overrides(overrides, reads)
     run = Run.open(name)
+    if run.path.is_symlink():
+        # A sweep's `best` may lead to another trial before the command ends.
+        run = Run(from_cwd(run.path.resolve()), run.record, run.step)
     with _held_checkpoint(run) as checkpoint:
         layer = saved_layer(run, lambda key: not key.startswith(_NOT_INHERITED), asks_for_code=False)
         composed = compose_for_inference(overrides, layer, needs_answers=needs_answers)
@@ -311,9 +315,11 @@ def _check_same_model(context: Context, run: Run) -> None:
     if run.chained_from and not any(user_path(each).exists() for each in (name, name.rsplit("@", 1)[0])):
         raise InputError(f"{run.path} started from the run {name}, which is gone. Add model.name= with its new place.")
     if context.model.weights_digest != run.record["model"]["digest"]:
+        code = ", ".join(sorted(path.name for path in context.model.folder.glob("*.py")))
+        hint = f" Its Python files count as part of it, so move away any that is new: {code}." if code else ""
         raise InputError(
             f"model.name={name} is no longer the model that {run.path} was trained from. "
-            "Add model.name= with the original's place."
+            f"Add model.name= with the original's place.{hint}"
         )
 
 

@@ -114,7 +114,7 @@ def _plan_run(
     batches, objective, images = batches_of(context, rows), estimate.setup.objective, estimate.images.count
     samples_completions = sampling_limit(objective) > 0
     epochs, rest = divmod(batches.total_rows, len(rows))
-    tokens = int(epochs * rows.lengths().sum() + rows.lengths()[:rest].sum())
+    tokens = epochs * int(rows.lengths().sum()) + int(rows.lengths()[:rest].sum())
     if samples_completions:
         tokens = int(batches.total_rows * estimate.tokens_per_row)
     origin = Continuation.of(config)

@@ -1,6 +1,7 @@
 """Print a recipe that repeats a run or a sweep on another machine."""
 
 import sys
+from glob import has_magic
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,8 @@ def _finished_run(name: str) -> Run:
 
 def _to_send(name: str, path: Path) -> str:
     """Name a file for its sender: also by its place here, unless its name in the recipe leads there."""
+    if not (path.exists() or has_magic(name)):
+        return f"{name} (as it was in training; it has been replaced or moved since)"
     return name if Path(name).absolute() == path or not path.exists() else f"{path} (as {name})"
 
 

@@ -26,7 +26,7 @@ from ftpipe.runs.settings import Config
 from ftpipe.runs.shared_recipe import PATH_KEYS, escaped
 
 # A server could make up new parents without end.
-_MOST_RECIPES, _LONGEST_CHAIN = 32, 12
+_MOST_RECIPES, _LONGEST_CHAIN = 32, 14
 # A recipe's file, or its URL.
 Place = Path | str
 PARAMS = "hydra.sweeper.params"
@@ -68,7 +68,8 @@ class Recipes:
         """Load a recipe that must be trained first, given by name or inline in a setting such as model.recipe."""
         # `by` is the config layer that set `key`. If it was downloaded, this recipe is restricted in the same way.
         self._loaded = 0
-        if len(later) > _LONGEST_CHAIN:
+        # Neither the first recipe nor this one is in `later`.
+        if len(later) + 2 > _LONGEST_CHAIN:
             raise InputError(f"{key} ({by.origin}) makes a circle, or a chain of over {_LONGEST_CHAIN} recipes.")
         if isinstance(wanted, dict):
             tree, where = deepcopy(wanted), f"{by.origin.partition(', under ')[0]}, under {key}"
@@ -90,7 +91,7 @@ class Recipes:
             names = (each.name if isinstance(each, Path) else without_secrets(each) for each in chain)
             raise InputError(f"Recipes extend each other in a circle: {' → '.join(names)}.")
         self._loaded += 1
-        if self._loaded > _MOST_RECIPES:
+        if self._loaded - 1 > _MOST_RECIPES:
             raise InputError(f"The recipe {_label(chain[0])} extends over {_MOST_RECIPES} others. Merge some of them.")
         if isinstance(place, str) and place not in self._fetched:
             self._fetched[place] = recipe_lookup.fetch(place)

@@ -19,11 +19,10 @@ from ftpipe.exporters.logit_check import Check, Reference
 from ftpipe.exporters.served_answers import GREEDY, ServedAnswers
 from ftpipe.exporters.settings import FORMATS, ExportSettings
 from ftpipe.models.experts import may_have_experts
-from ftpipe.models.files import ModelFiles
+from ftpipe.models.files import ModelFiles, tokenizer_files
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.parameter_counts import ModelStats
 from ftpipe.models.quantization import FourBitFormat, Quantization
-from ftpipe.pipeline.atomic_files import files_under
 from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.training.generation_options import Sampling
@@ -53,7 +52,7 @@ class ExportRequest:
     def prompt_inputs(self) -> dict[str, Any]:
         """Return the tokenizer's digest and the prompt settings, such as the system prompt, for cache keys."""
         own = self.prompt_format
-        files = self.base.store.digests.of_each(files_under(own.tokenizer_folder))
+        files = self.base.store.digests.of_each(tokenizer_files(own.tokenizer_folder)[1])
         defaults = [own.is_chat, own.system, own.template_args, own.template_date, own.has_tools_as_text]
         return {"the tokenizer": digest_of(files), "the prompt's defaults": defaults}
 

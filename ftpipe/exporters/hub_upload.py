@@ -31,6 +31,8 @@ class Upload:
     files: dict[str, Path]
     # The names of the files that the user deleted, and that an earlier upload may have sent.
     withdrawn: list[str] = field(default_factory=list)
+    # Whether the run has a system prompt that the user has not agreed to upload.
+    withholds_prompt: bool = False
 
 
 class _Repository:
@@ -42,9 +44,7 @@ class _Repository:
         self._api, self._settings, self._name = api, settings, settings.hub_repo
         self.commit: str | None = None
         self._files: dict[str, Any] = {}
-        if api.repo_exists(self._name):
-            info = api.repo_info(self._name)
-            self._check_visibility(bool(info.private))
+        if info := api.repo_exists(self._name) and api.repo_info(self._name):
             self.commit = info.sha
             listed = api.list_repo_tree(self._name, recursive=True, expand=True, revision=self.commit)
             self._files = {each.path: each for each in listed if isinstance(each, RepoFile)}
@@ -54,6 +54,8 @@ class _Repository:
                 f"export.hub_repo={self._name} holds files that ftpipe did not upload ({_listed(sorted(others))}), and "
                 f"ftpipe never replaces those. Name a new or empty repository, as in export.hub_repo={self._name}-2."
             )
+        if info:
+            self._check_visibility(bool(info.private))
 
     def files_to_delete(self, upload: Upload) -> list[str]:
         """Return the files that the upload makes stale. Raise if it would replace another run's, or the user's."""
@@ -63,10 +65,11 @@ class _Repository:
                 f"export.hub_repo={self._name} holds the model of another run. To replace that model, add "
                 f"export.hub_replace=true. To keep it, name a new repository, as in export.hub_repo={self._name}-2."
             )
+        with_prompt = self._left_with_the_prompt(upload) if upload.withholds_prompt and not is_another_run else []
         has_model_at_root = any(map(MODEL_FILE.fullmatch, upload.files))
 
         def is_stale(name: str) -> bool:
-            if has_model_at_root and MODEL_FILE.fullmatch(name):
+            if name in with_prompt or (has_model_at_root and MODEL_FILE.fullmatch(name)):
                 return True
             is_export = name.partition("/")[0] in (format_named(each).path for each in FORMATS)
             return (is_another_run and is_export) or (
@@ -80,6 +83,19 @@ class _Repository:
         if lost and not self._settings.hub_replace:
             raise InputError(self._changed_on_the_hub(lost, upload))
         return stale
+
+    def _left_with_the_prompt(self, upload: Upload) -> list[str]:
+        """Return earlier uploads' other formats, which may hold the system prompt. Raise unless they may go."""
+        others = [format_named(name).path for name in FORMATS if name not in upload.formats]
+        left = sorted(name for name in self._ours if name.partition("/")[0] in others)
+        if left and not self._settings.hub_replace:
+            places = ", ".join(dict.fromkeys(name.partition("/")[0] for name in left))
+            raise InputError(
+                f"export.hub_repo={self._name} would keep {places} from an earlier upload, which may hold the system "
+                "prompt. To delete that there, add export.hub_replace=true. To keep it, add "
+                "export.hub_system_prompt=true."
+            )
+        return left
 
     def card_with_license(self, card: Path) -> Path | bytes:
         """Return the card to send, with the license that was chosen on the Hub unless it has its own."""

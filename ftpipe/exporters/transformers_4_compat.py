@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from ftpipe.exporters.format import ExportInputs
-from ftpipe.pipeline.atomic_files import clone, files_under, read_json, write_json, write_text
+from ftpipe.models.files import tokenizer_files
+from ftpipe.pipeline.atomic_files import clone, read_json, write_json, write_text
 
 # Families with a rope for each kind of layer: version 4's key for each kind's theta.
 _GEMMA_THETAS = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
@@ -81,7 +82,8 @@ def _scaling(rope: dict[str, Any]) -> dict[str, Any]:
 
 def write_tokenizer(source: Path, folder: Path) -> None:
     """Copy a saved tokenizer, adjusting tokenizer_config.json so that transformers 4 can load it too."""
-    for path in files_under(source):
+    # A run's folder may also hold the user's notes, and edits that were set aside.
+    for path in tokenizer_files(source)[1]:
         clone(path, folder / path.relative_to(source))
     config = _with_older_token_keys(read_json(source / TOKENIZER_CONFIG) or {})
     # A tokenizer with code of its own is saved along with it.

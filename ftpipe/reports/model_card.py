@@ -16,7 +16,7 @@ from ftpipe.exporters.format import ExportInputs, format_named
 from ftpipe.exporters.hub_upload import push
 from ftpipe.pipeline.progress import figure
 from ftpipe.pipeline.setting_declarations import nested
-from ftpipe.reports.redaction import file_names, public_settings
+from ftpipe.reports.redaction import file_names, public_metric, public_settings, with_numbered_folders
 from ftpipe.reports.upload_contents import UploadContents, UsersChanges
 from ftpipe.runs.context import Context
 from ftpipe.runs.folder_writer import RunWriter
@@ -69,7 +69,7 @@ class Publisher:
 
     def _card(self, name: str) -> str:
         run = Run(self.run.path, self.run.record)
-        *earlier, training = portable_recipes(run)
+        *earlier, training = with_numbered_folders(portable_recipes(run))
         # `ftpipe export` replaces some of training's settings, so only the export's come from this command.
         now = recipe_of(self.context.config, run.record)
         recipe = {key: value for key, value in training.items() if not key.startswith("export.")}
@@ -154,7 +154,7 @@ def _evaluation(result: dict[str, Any]) -> str:
 
 def _change(scoring: dict[str, Any], before: float, after: float) -> str:
     old, new = (figure(each, is_share=scoring.get("is_share", True)) for each in (before, after))
-    text = f"by {_code(scoring['metric'])}: {old} before, {new} after"
+    text = f"by {_code(public_metric(scoring['metric']))}: {old} before, {new} after"
     if baseline := scoring.get("baseline"):
         text += f", against {baseline['score']:.1%} for always giving the most common label"
     return f"{text} (on a sample of {scoring['scored_rows']:,} rows)" if scoring.get("sampled_from") else text

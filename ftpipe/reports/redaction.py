@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
+from glob import has_magic
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,6 +14,7 @@ from ftpipe.pipeline.setting_declarations import by_key, nested, settings_of
 from ftpipe.runs.run import Run
 from ftpipe.runs.settings import Config
 from ftpipe.runs.shared_recipe import PATH_KEYS
+from ftpipe.scorers.builtin import Regex
 
 WITHHELD = "(withheld)"
 # Text settings that name something of the model, of a dataset or of ftpipe. Any other text is the user's own.
@@ -47,6 +49,32 @@ def own_texts(value: Any) -> list[str]:
     return [text for text in _texts(value) if text.strip() and text not in (*_LEVELS, "???")]
 
 
+def texts_of_variables(variables: Mapping[str, Any]) -> list[str]:
+    """Return the user's text in data.template_args. The template names its variables, but not the keys within them."""
+    return own_texts([[*_keys(each), each] for each in variables.values()])
+
+
+def public_metric(metric: str) -> str:
+    """Return a scorer's name without the user's pattern."""
+    return "a pattern" if metric.startswith(Regex.title) else metric
+
+
+def with_numbered_folders(recipes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Replace the folders that tell files of one name apart by numbers, in recipes by dotted key."""
+    numbers: dict[tuple[str, ...], int] = {}
+
+    def numbered(name: str) -> str:
+        parts = name.split("/")
+        # A glob's own folders are part of it.
+        first_kept = next((at for at, part in enumerate(parts) if has_magic(part)), len(parts) - 1)
+        if parts[0] != "." or first_kept < 2:
+            return name
+        number = numbers.setdefault(tuple(parts[:first_kept]), len(numbers) + 1)
+        return "/".join([".", str(number), *parts[first_kept:]])
+
+    return [each | {key: _with_paths(each[key], numbered) for key in PATH_KEYS if key in each} for each in recipes]
+
+
 def public_settings(settings: Mapping[str, Any], withheld: str = WITHHELD) -> dict[str, Any]:
     """Return settings by dotted key, with `withheld` for the user's text, and no folder outside the project."""
     flat = by_key(nested(dict(settings)), Config)
@@ -68,7 +96,8 @@ def public_config(run: Run) -> dict[str, Any]:
 
 def public_lineage(run: Run) -> list[dict[str, Any]]:
     lineage = run.record.get("lineage") or []
-    return [{**each, "recipe": nested(public_settings(each.get("recipe", {})))} for each in lineage]
+    recipes = with_numbered_folders([public_settings(each.get("recipe", {})) for each in lineage])
+    return [{**each, "recipe": nested(recipe)} for each, recipe in zip(lineage, recipes, strict=True)]
 
 
 def public_record(run: Run) -> dict[str, Any]:
@@ -78,9 +107,9 @@ def public_record(run: Run) -> dict[str, Any]:
     return _only(record, _PUBLIC_FIELDS) | {
         "verdict": _only(record.get("verdict", {}), ("outcome", "text")),
         "model": _only(record.get("model", {}), ("revision",)),
-        "scoring": _only(record.get("scoring", {}), _PUBLIC_SCORING),
+        "scoring": _public_scoring(record.get("scoring", {})),
         "evaluations": [
-            _only(each, _PUBLIC_SCORING) | {"data": file_names(each["data"])} for each in record.get("evaluations", [])
+            _public_scoring(each) | {"data": file_names(each["data"])} for each in record.get("evaluations", [])
         ],
         # A check's reason may quote a prompt.
         "exports": {name: {**each, "check": {**each["check"], "reason": None}} for name, each in exports},
@@ -127,6 +156,11 @@ class PathShortener:
         return dict(_mapped(dict(record), short))
 
 
+def _public_scoring(scoring: Mapping[str, Any]) -> dict[str, Any]:
+    metric = {"metric": public_metric(scoring["metric"])} if scoring.get("metric") else {}
+    return _only(scoring, _PUBLIC_SCORING) | metric
+
+
 def _only(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
     return {name: fields[name] for name in names if name in fields}
 
@@ -134,6 +168,8 @@ def _only(fields: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
 def _is_private(key: str, value: Any) -> bool:
     if key == "model.chat_template":
         return bool(value) and not is_template_file(value) and value not in BUNDLED_TEMPLATES
+    if key == "data.template_args" and isinstance(value, dict):
+        return bool(texts_of_variables(value))
     if key == "data.columns":
         return any("{" in text for text in _texts(value))
     if key in PATH_KEYS:
@@ -186,6 +222,14 @@ def _texts(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _texts(each)
+
+
+def _keys(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        yield from value
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _keys(each)
 
 
 def _mapped(value: Any, change: Callable[[str, str], str], field: str = "") -> Any:

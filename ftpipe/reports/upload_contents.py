@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ftpipe.data.chat.exported_template import system_prompts_in
 from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.exporters.format import MODEL_CARD, MODEL_FILE, format_named, with_implied
 from ftpipe.exporters.hub_upload import Upload, check_push_possible, main_format
@@ -13,7 +14,7 @@ from ftpipe.exporters.settings import FORMATS
 from ftpipe.pipeline.atomic_files import files_under, from_cwd
 from ftpipe.pipeline.digests import Digests
 from ftpipe.pipeline.errors import InputError
-from ftpipe.reports.redaction import own_texts
+from ftpipe.reports.redaction import own_texts, texts_of_variables
 from ftpipe.runs.context import Context
 from ftpipe.runs.run import Run
 
@@ -44,7 +45,9 @@ class UploadContents:
             return MODEL_CARD if name == self._formats[self._main].card_path else name.removeprefix(root)
 
         files = {on_hub(name): self._folder / name for name in self.sent}
-        return Upload(train_key, list(self._formats), files, [on_hub(name) for name in deleted if self._belongs(name)])
+        withdrawn = [on_hub(name) for name in deleted if self._belongs(name)]
+        withholds = bool(self._prompts) and not self._context.config.export.hub_system_prompt
+        return Upload(train_key, list(self._formats), files, withdrawn, withholds)
 
     @property
     def sent(self) -> list[str]:
@@ -80,8 +83,8 @@ class UploadContents:
     def _check_prompts(self, texts: Mapping[str, str]) -> None:
         if self._context.config.export.hub_system_prompt:
             return
-        # The base may itself be an export, whose template has its run's prompt.
-        base = Run(self._context.model.folder.parent).record.get("tokens", {}).get("system")
+        # The base, or just the template, may itself be an export.
+        base = system_prompts_in(self._template)
         earlier = [_prompts_in(each["recipe"].get("data", {})) for each in self._lineage]
         pieces = {piece for prompt in own_texts([self._prompts, base, earlier]) for piece in _pieces(prompt)}
         if not (base or self._context.config.model.chat_template):
@@ -91,7 +94,7 @@ class UploadContents:
         flat = {name: _flattened(text) for name, text in texts.items()}
         if not (holding := [name for name, text in flat.items() if any(piece in text for piece in pieces)]):
             return
-        has_arguments = own_texts(self._prompt_format.template_args)
+        has_arguments = texts_of_variables(self._prompt_format.template_args)
         what = "the system prompt or the text of data.template_args" if has_arguments else "the system prompt"
         if all((self._folder / name).is_file() for name in holding):
             otherwise = f"take it out of {'that file' if len(holding) == 1 else 'those files'} in {self._place}"
@@ -154,7 +157,7 @@ class UploadContents:
 
     @property
     def _prompts(self) -> list[str]:
-        return own_texts([self._prompt_format.system, self._prompt_format.template_args])
+        return own_texts([self._prompt_format.system, texts_of_variables(self._prompt_format.template_args)])
 
     @property
     def _place(self) -> Path:

@@ -82,8 +82,10 @@ class Regex(MatchScorer):
 
     regex: str | None = None
 
+    title = "same group of"
+
     def __str__(self) -> str:
-        return f"same group of {self.regex or _AS_IN_GSM8K}"
+        return f"{self.title} {self.regex or _AS_IN_GSM8K}"
 
     def extract(self, reply: Reply) -> str | None:
         text = self.regex or _AS_IN_GSM8K

@@ -170,3 +170,7 @@ def test_an_occupied_folder_is_refused_before_any_row_is_read(pipeline):
     Path("taken/notes.txt").write_text("Mine")
     assert main(pipeline.overrides("output=taken")) == 2
     assert not list(pipeline.folder.glob("**/index/*"))
+
+
+def test_the_largest_number_of_steps_is_planned(pipeline):
+    assert main(["plan", *pipeline.overrides(f"train.max_steps={10**20 - 1}")]) == 0

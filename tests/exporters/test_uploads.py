@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 
 from tests.exporters.measuring import BOTH
 from tests.mock_hub import TOKEN
-from tests.support import chat_rows, write_rows
+from tests.support import CHATML, chat_rows, write_rows
 
 REPO, TEMPLATE, AGREED = "me/tuned", "chat_template.jinja", "export.hub_system_prompt=true"
 SECRET = "swordfish"
@@ -247,3 +247,30 @@ def test_a_system_prompt_is_uploaded_only_from_where_the_user_left_it_and_agreed
 def test_a_recipe_cannot_agree_for_the_user(pipeline, train, key):
     (pipeline.folder / "mine.yaml").write_text(f"export: {{{key}: true}}\n")
     assert "cannot be set by a recipe" in said(train("+recipe=mine.yaml"), 2)
+
+
+def test_what_the_user_left_in_the_runs_tokenizer_is_not_exported(finished_run, hub, push):
+    for name in ("NOTES.md", "notes.txt", f"{TEMPLATE}.old"):
+        (finished_run.path / "tokenizer" / name).write_text(SECRET)
+    said(push(BOTH), 0)
+    assert not [name for name, content in uploaded(hub).items() if SECRET.encode() in content]
+
+
+@pytest.mark.slow
+def test_a_prompt_does_not_stay_behind_in_an_earlier_uploads_other_format(pipeline, hub, train, push):
+    said(train("output=run", "data.system=The_code_is_swordfish_so_keep_it", BOTH, AGREED), 0)
+    template = pipeline.folder / "run/merged" / TEMPLATE
+    template.write_text(template.read_text().replace("The_code_is_swordfish_so_keep_it", "Hi"))
+    assert "would keep adapter from an earlier upload" in said(push("export.formats=[merged]"), 2)
+    said(push("export.formats=[merged]", "export.hub_replace=true"), 0)
+    assert "model.safetensors" in uploaded(hub)
+    assert not [name for name, content in uploaded(hub).items() if SECRET.encode() in content]
+
+
+@pytest.mark.slow
+def test_a_prompt_is_found_in_a_borrowed_template_and_in_the_keys_of_a_variable(pipeline, hub, train):
+    first = pipeline.run("data.system=The_code_is_swordfish")
+    assert AGREED in said(train(f"model.chat_template={first.path / 'adapter' / TEMPLATE}"), 2)
+    Path("own.jinja").write_text("{{ codes | default('') }}" + CHATML)
+    assert AGREED in said(train("model.chat_template=own.jinja", "data.template_args={codes:{swordfish:4471}}"), 2)
+    assert ("model", REPO) not in hub.revisions

@@ -149,3 +149,18 @@ def test_names_and_numbers_stay_and_any_other_text_is_withheld():
     }
     assert public_settings(own, "?") == dict.fromkeys(own, "?")
     assert file_names("a sample of /a, b/c.csv, d/e.csv") == "a sample of c.csv, e.csv"
+
+
+def test_no_pattern_and_no_folder_that_parts_two_files_is_shown(pipeline):
+    for name in (FOLDER, "other"):
+        (pipeline.folder / name).mkdir()
+        shutil.copy(pipeline.data, pipeline.folder / name / "rows.jsonl")
+    write_rows(pipeline.folder / "other/rows.jsonl", [{"question": "Why?", "answer": "So 12"}])
+    files = f"data.path={FOLDER}/rows.jsonl", "data.eval_path=other/rows.jsonl"
+    pipeline.run(*files, "output=first", "train.max_steps=1")
+    scoring = "eval.score=regex", f"eval.regex='(?:{TEXT}|So) (.+)'", "eval.max_new_tokens=2"
+    second = pipeline.run(*files, *scoring, "model.name=first", "train.max_steps=1")
+    for name in ("summary.html", "adapter/README.md"):
+        content = (second.path / name).read_bytes()
+        assert b"a pattern" in content and b"./1/rows.jsonl" in content
+        assert not found_in(content, FOLDER) + found_in(content, TEXT)

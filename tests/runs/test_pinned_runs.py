@@ -14,6 +14,7 @@ from ftpipe.backends.torch.backend import TorchBackend
 from ftpipe.cli.main import main
 from ftpipe.open_model import open_run
 from ftpipe.pipeline.errors import FtpipeError, InputError
+from ftpipe.runs.run import Run
 from tests.support import Pipeline, chat_rows, inside, objective_settings, pair_rows, write_rows
 from tests.vision import vision_model, write_pictures
 
@@ -265,3 +266,13 @@ def test_a_run_keeps_the_processor_that_it_saved_and_a_model_follows_its_own(wor
         said("run", "data.max_pixels=2048")
     assert main(["continue", "run", "train.max_steps=4"]) == 2
     assert "no longer the one that" in capsys.readouterr().err
+
+
+def test_a_model_that_was_loaded_through_a_link_stays_that_run(pipeline):
+    first, second = (pipeline.run(f"train.lr={rate}", f"output=run{rate}") for rate in (1e-4, 1e-2))
+    (link := pipeline.folder / "best").symlink_to(first.path)
+    with ftpipe.load("best") as model:
+        link.unlink()
+        link.symlink_to(second.path)
+        assert model.evaluate(score="none")["tuned"]["loss"] == pytest.approx(first.record["eval_loss"]["after"])
+    assert "evaluations" not in Run(second.path).record

@@ -3,6 +3,7 @@
 The added Jinja must work in both transformers and llama.cpp, and must match `Dialect.with_tools_as_text`.
 """
 
+import re
 from typing import Any
 
 from ftpipe.data.chat.assistant_turns import ChatFormat
@@ -50,6 +51,13 @@ def against_server_defaults(renderer: Renderer) -> str:
     # No template defines `unset`. The lines that follow these then give each variable the value that training had.
     statements = [f"set {name} = {name} if {OVERRIDES} is defined else unset" for name in changing]
     return "".join(f"{{% {statement} %}}" for statement in statements) + ("{{ '' }}" if statements else "")
+
+
+def system_prompts_in(template: str) -> list[str]:
+    """Return the system prompts that exports have written into a template, with their escapes."""
+    opening = re.escape("set messages = [{'role': 'system', 'content': ")
+    as_part = re.escape("[{'type': 'text', 'text': ")
+    return re.findall(rf"{opening}(?:{as_part})?'((?:[^'\\]|\\.)*)'", template)
 
 
 def _default_system(dialect: Dialect, system: str) -> list[str]:
