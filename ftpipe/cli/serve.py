@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ftpipe.cli.arguments import positive, run_parser
-from ftpipe.commands.server_check import check_server
+from ftpipe.commands.server_check import check_server, has_edited_template
 from ftpipe.exporters.format import format_named
 from ftpipe.exporters.logit_check import FAILED
 from ftpipe.exporters.served_answers import ServedAnswers
@@ -35,9 +35,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--api-key", metavar="KEY", help=f"what clients must send (a random one, kept in {SERVER_KEY})")
     end = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_intermixed_args(arguments[:end])
-    # ftpipe needs the key too, wherever it is typed.
-    for_server = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for_server.add_argument("--api-key")
+    # ftpipe needs these too, wherever they are typed.
+    for_server = argparse.ArgumentParser("ftpipe serve", add_help=False, allow_abbrev=False)
+    for name, kind in (("--api-key", str), ("--host", str), ("--port", positive)):
+        for_server.add_argument(name, type=kind)
     options, more = for_server.parse_known_args(arguments[end + 1 :], options)
     if options.api_key is not None and not _KEY.fullmatch(options.api_key):
         raise InputError("--api-key must be one key of ASCII characters, with no space or comma in it.")
@@ -74,7 +75,10 @@ def _serve(model: OpenRun, options: argparse.Namespace, more: Sequence[str]) -> 
         with serving(server, command, environment, "/health", log, Path(scratch)) as process:
             reporter.info(check_server(model, server, served, program.format))
             model.context.model.watch.check()
-            key_code = '"YOUR_KEY"' if own_key else f"open({str(model.run.path.absolute() / SERVER_KEY)!r}).read()"
+            _warn_of_differences(model, served, program)
+            key_code = (
+                '"YOUR_KEY"' if own_key else f"open({str(model.run.path.absolute() / SERVER_KEY)!r}).read().strip()"
+            )
             client = _client(served, program, url, key_code, is_chat=model.prompt_format.is_chat)
             reporter.info(f"Serving the model {served.name} at {url}. Ctrl-C stops it. A client:\n\n{client}\n")
             try:
@@ -83,6 +87,16 @@ def _serve(model: OpenRun, options: argparse.Namespace, more: Sequence[str]) -> 
             except KeyboardInterrupt:
                 return
     raise FtpipeError(f"{program.name} ended with status {status}. It said:\n{last_lines(log.read_bytes())}")
+
+
+def _warn_of_differences(model: OpenRun, served: Served, program: ServerProgram) -> None:
+    reporter = model.context.reporter
+    if model.run.held_labels and not program.holds_to_labels(served.answers):
+        reporter.warn(f"With this chat template, {program.name} cannot be held to the labels, and may invent one.")
+    if program.format == "gguf" and has_edited_template(model):
+        reporter.warn(
+            "model.gguf has training's chat template, and not your edited one in merged/. Another --server has that."
+        )
 
 
 def _stored_key(path: Path) -> str:
@@ -117,14 +131,17 @@ def _free_address(host: str, port: int) -> str:
             return str(probe.getsockname()[0])
     except (OSError, OverflowError, TypeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from None
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {str(cause).rstrip('.')}. Choose another --port or --host."
+        ) from None
 
 
 def _exported_for_a_server(model: OpenRun, wanted: str | None) -> tuple[ServerProgram, Path]:
     """Pick an installed server that can serve the model, export it if needed, and return both."""
     programs = [SERVERS[wanted]] if wanted else list(SERVERS.values())
     if not (installed := [each for each in programs if each.is_installed()]):
-        raise InputError(f"No server is installed. Get one: {', or '.join(each.install for each in programs)}.")
+        problem = f"{wanted} is not installed. Get it" if wanted else "No server is installed. Get one"
+        raise InputError(f"{problem}: {', or '.join(each.install for each in programs)}.")
     for program in installed[:-1]:
         try:
             return program, _export_for(model, program)
@@ -139,6 +156,10 @@ def _export_for(model: OpenRun, program: ServerProgram) -> Path:
     kind, folder = program.format, model.run.export_folder
     path, own = folder.absolute() / format_named(kind).path, Run(folder).record.get("exports", {}).get(kind)
     chosen = {key.partition(".")[2] for key in model.typed if key.startswith("export.")}
+    if chosen and kind != "gguf":
+        raise InputError(
+            f"It loads no GGUF file, so export.{min(chosen)} has no effect. Remove it, or use llama-server."
+        )
     if own and own["check"]["status"] != FAILED and path.exists() and not chosen:
         answers = ServedAnswers.of(model.prompt_format, model.run.held_labels, model.context.store)
         if set(answers.ordinary_tokens) <= set(own.get("ordinary_tokens", [])):

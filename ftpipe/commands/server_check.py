@@ -14,6 +14,7 @@ from ftpipe.runs.record import KnownAnswer
 from ftpipe.runs.run import Run
 
 _SHOWN_CHARACTERS = 200
+_TEMPLATE = "merged/chat_template.jinja"
 
 
 def check_server(model: OpenRun, server: Server, served: Served, export_format: str) -> str:
@@ -26,7 +27,7 @@ def check_server(model: OpenRun, server: Server, served: Served, export_format: 
     reply, letters = got.reply, prompt_format.markup.letters(got.reply)
     sure = Reply(known["sure"][: len(letters)] if reply.is_cut_off else known["sure"], is_cut_off=True)
     prompt_tokens = len(prompt_of(question, prompt_format))
-    if _has_edited_template(model, served):
+    if export_format == "merged" and has_edited_template(model):
         return f"With your edited chat template, asked {question[:_SHOWN_CHARACTERS]!r}, it answers {reply.shown!r}."
     if got.prompt_tokens not in (None, prompt_tokens):
         problem = f"{server.name} makes {got.prompt_tokens} tokens of a prompt of which training made {prompt_tokens}"
@@ -47,7 +48,7 @@ def _agreement(served: str, trained: str, answer: str) -> str:
         return ""
     if all(one == other for one, other in zip(served, trained.removesuffix("…"), strict=False)):
         return f". The trained model begins {answer!r} too" if answer.endswith("…") else ", as the trained model does"
-    return f". The trained model's {answer!r} parts from that where it was unsure, so that rounding decides"
+    return f". The trained model's answer is {answer!r}, but it is too unsure of that to judge a server by"
 
 
 def _known_answer(model: OpenRun) -> KnownAnswer:
@@ -64,6 +65,7 @@ def _known_answer(model: OpenRun) -> KnownAnswer:
     return max(filter(is_whole, recorded), key=lambda each: len(each["sure"]), default=unknown)
 
 
-def _has_edited_template(model: OpenRun, served: Served) -> bool:
-    path, written = served.export / "chat_template.jinja", Run(model.run.export_folder).record.get("written", {})
-    return path.is_file() and model.context.store.digests.of(path) != written.get(f"{served.export.name}/{path.name}")
+def has_edited_template(model: OpenRun) -> bool:
+    """Return whether the user has changed the chat template of the run's merged model."""
+    path, written = model.run.export_folder / _TEMPLATE, Run(model.run.export_folder).record.get("written", {})
+    return path.is_file() and model.context.store.digests.of(path) != written.get(_TEMPLATE)

@@ -204,14 +204,17 @@ class PromptFormat:
 
     def shown(self, prompt: Prompt) -> dict[str, Any]:
         """Return the text of a prompt's last message and thumbnails of its images, for display in a report."""
-        special = [number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special]
-        markers = {*self.chat_token_ids, *special}
+        markers = {*self.chat_token_ids, *self.special_token_ids}
         runs = [list(run) for is_marker, run in groupby(prompt.ids, markers.__contains__) if not is_marker]
         texts = [_EMPTY_THOUGHT.sub("", _ROLE_LINE.sub("", self.decode(run))).strip() for run in runs]
         return {"prompt": next((text for text in reversed(texts) if text), ""), **thumbnails(prompt.spans)}
 
     def token_names(self, token_ids: Sequence[int]) -> list[str]:
         return [self._decoder.id_to_token(token) or "" for token in token_ids]
+
+    @property
+    def special_token_ids(self) -> set[int]:
+        return {number for number, token in self._decoder.get_added_tokens_decoder().items() if token.special}
 
     @property
     def vocabulary_size(self) -> int:

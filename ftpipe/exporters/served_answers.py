@@ -11,7 +11,7 @@ from ftpipe.data.prompt_format import PromptFormat
 from ftpipe.models.files import tokenizer_fingerprint
 from ftpipe.pipeline.cache_store import Store
 
-_VERSION = 1
+_VERSION = 2
 HERMES, QWEN_XML = '<tool_call>{"name":"', "<tool_call><function="
 # How a `response_template` describes those two forms of a tool call.
 _CALL_FIELDS: dict[str, dict[str, Any]] = {
@@ -43,6 +43,8 @@ class ServedAnswers:
     ordinary_tokens: list[int] = field(default_factory=list)
     # Whether each answer begins with a thought between <think> tags, if only an empty one.
     thinks: bool = False
+    # Whether special tokens set reasoning apart, so that decoding without them would run it into the answer.
+    has_special_markup: bool = False
     # The text that stands before an answer in a prompt, and how a tool call begins, without white space.
     header: str = ""
     call_opener: str = ""
@@ -65,8 +67,13 @@ class ServedAnswers:
         if not own.is_chat:
             return cls(_special_in_answers(own))
         chat, markup = own.chat, own.markup
+        ordinary, closer = (
+            _special_in_answers(own),
+            own.tokenizer.encode(markup.thought_closer, add_special_tokens=False),
+        )
         return cls(
-            ordinary_tokens=_special_in_answers(own),
+            ordinary_tokens=ordinary,
+            has_special_markup=bool(own.special_token_ids.intersection(closer).difference(ordinary)),
             thinks=THINK[1] in markup.lead or chat.prompt([ASKED])[0].rstrip().endswith(THINK[0]),
             header=chat.answer_header.partition(THINK[0])[0],
             call_opener="".join(markup.call_opener.split()),
@@ -83,15 +90,15 @@ class ServedAnswers:
     def sequence_bias(self) -> list[Any]:
         """Return the `sequence_bias` that holds transformers to the labels: it favours each label's next token."""
         starts = {tuple(tokens[:length]) for tokens in self.label_tokens for length in range(1, len(tokens) + 1)}
-        return [[[*self.prompt_end, *start], _LABEL_BIAS] for start in sorted(starts)]
+        return [[[*self.prompt_end, *start], _LABEL_BIAS] for start in sorted(starts) if self.prompt_end]
 
     def response_template(self) -> dict[str, Any] | None:
         """Return the template by which transformers' server finds reasoning and tool calls, or None to keep its own."""
         calls = _CALL_FIELDS.get(self.call_opener)
-        if not (calls or self.thinks):
+        if not (self.header and (calls or self.thinks)):
             return None
         fields = {
-            "reasoning_content": {"open": THINK[0], "close": THINK[1]},
+            "reasoning_content": {"open": THINK[0], "close_pattern": rf"{THINK[1]}\s*"},
             **({"tool_calls": calls | {"repeats": True}} if calls else {}),
             "content": {"close": self.stops},
         }
@@ -100,8 +107,7 @@ class ServedAnswers:
 
 def _special_in_answers(own: PromptFormat) -> list[int]:
     """Return the special tokens that training may have taught, except those that frame a conversation."""
-    tokenizer = own.tokenizer
-    special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+    tokenizer, special = own.tokenizer, own.special_token_ids
     taught = special if own.control_tokens == "tokens" else special.intersection(own.chat_token_ids)
     with_a_role = [text for text in tokenizer.special_tokens_map.values() if isinstance(text, str)]
     frame = tokenizer.encode(own.chat.plain_sample(), add_special_tokens=False) if own.is_chat else []
@@ -126,10 +132,10 @@ def _held_to(labels: Sequence[str], own: PromptFormat) -> dict[str, Any]:
 def _common_end(own: PromptFormat, prompt: Sequence[int]) -> list[int]:
     """Return the tokens with which a prompt ends, whatever the last character of its question."""
     others = [own.encode(Conversation([ASKED.with_parts(f"Why{end}")], [False])).ids for end in ("?", "\n", " ", "1")]
-    length = 1
+    length = 0
     while length < len(prompt) and all(tuple(each[-length - 1 :]) == prompt[-length - 1 :] for each in others):
         length += 1
-    return list(prompt[-length:])
+    return list(prompt[len(prompt) - length :])
 
 
 def _in_grammar(text: str) -> str:

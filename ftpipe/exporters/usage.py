@@ -53,7 +53,7 @@ def adapter_usage(trained: ExportInputs, folder: Path) -> str:
 
 
 def _example(trained: ExportInputs, imports: list[str], names: list[str], loading: list[str]) -> str:
-    own, limit = trained.prompt_format, trained.most_new_tokens
+    own, limit, skips = trained.prompt_format, trained.most_new_tokens, not trained.answers.has_special_markup
     reader, reader_class = ("processor", "AutoProcessor") if own.has_images else ("tokenizer", "AutoTokenizer")
     lines = [
         *imports,
@@ -63,7 +63,7 @@ def _example(trained: ExportInputs, imports: list[str], names: list[str], loadin
         f"{reader} = {reader_class}.from_pretrained(place{_trust(trained)})\n",
         _IMAGE if own.has_images else _CHAT if own.is_chat else _TEXT,
         f"outputs = model.generate(**inputs.to(model.device), max_new_tokens={limit}, do_sample=False)",
-        f'print({reader}.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+        f'print({reader}.decode(outputs[0, inputs["input_ids"].shape[1] :], skip_special_tokens={skips}))',
     ]
     return "```python\n" + "\n".join(lines) + "\n```\n"
 

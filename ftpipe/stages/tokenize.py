@@ -38,7 +38,7 @@ from ftpipe.stages.split import earlier_rows, warn_of_unknown_rows
 from ftpipe.training.objective import longest_sequence
 
 # Increase this when a correction changes the tokens or labels of some rows.
-VERSION = 5
+VERSION = 6
 _SAMPLE_ROWS, _SAMPLE_BYTES = 1000, 2 << 20
 
 
@@ -129,10 +129,10 @@ def _refuse_foreign_ids(request: DataRequest, problem: str | None) -> None:
 
 
 def _check_terminator(request: DataRequest, terminator: str) -> None:
+    fix = shlex.quote(f"model.special_tokens=[{json.dumps(terminator, ensure_ascii=False)}]")
     problem = (
         f"The chat template ends a turn with {terminator}, which is no single token of this tokenizer, so generation "
-        f"would not stop there. Add {shlex.quote(f'model.special_tokens=[{json.dumps(terminator)}]')}, or use "
-        "model.chat_template=chatml."
+        f"would not stop there. Add {fix}, or use model.chat_template=chatml."
     )
     if refusals_of(request).refuses_damage:
         raise InputError(problem)

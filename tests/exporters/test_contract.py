@@ -46,6 +46,8 @@ class Case:
     tools: list | None = None
     expected: dict = field(default_factory=lambda: SAID)
     is_classifier: bool = False
+    # GPT-2's way of splitting, as SmolLM2 has it, where the others have Qwen's.
+    splits_as_gpt2: bool = False
 
 
 def pairs(answers, copies=1):
@@ -59,7 +61,8 @@ CASES = {
     "thinking that the prompt opens": Case(REASONED, template="qwen3_5_think", expected=THOUGHTS),
     "empty thoughts": Case(ROWS, template="qwen3"),
     "thinking off": Case(ROWS, "data.template_args={enable_thinking:false}", "qwen3", "qwen3"),
-    "thinking off by default": Case(ROWS, template="qwen3_5_nothink"),
+    "empty thoughts that the prompt opens": Case(ROWS, template="qwen3_5_think"),
+    "thinking off by default": Case(ROWS, template="qwen3_5_nothink", splits_as_gpt2=True),
     "added tokens": Case(pairs(TAGGED), "model.special_tokens=['<yes>','<no>']", expected=TAGGED),
     "tools": Case([row | {"tools": TOOLS} for row in [*ROWS, CALL]], tools=TOOLS),
     "tools in XML": Case([row | {"tools": TOOLS} for row in [*ROWS, CALL]], template="qwen3_5_nothink", tools=TOOLS),
@@ -94,7 +97,11 @@ def in_parts(text, reasoning=None, calls=None):
 @pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in CASES])
 def run(request, tmp_path_factory, llama_cpp, ollama):
     case, folder = CASES[request.param], tmp_path_factory.mktemp("contract")
-    tokenizer = byte_level(split(QWEN_2), template=trl_template(case.template) if case.template else CHATML)
+    template, splitters = trl_template(case.template) if case.template else CHATML, [split(QWEN_2)]
+    tokenizer = byte_level(
+        *([] if case.splits_as_gpt2 else splitters), use_regex=case.splits_as_gpt2, template=template
+    )
+    assert len(tokenizer.encode("\n\n")) == 1
     tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("</think>", "<tool_call>", "</tool_call>")])
     save_model(folder / "base", tokenizer, case.family, initializer_range=0.05, head_dim=16, intermediate_size=128)
     # As publishers ship it.

@@ -66,6 +66,9 @@ class ChatFormat:
         self._marker = re.compile(f"{self._added.pattern}|{_TAG}")
         try:
             self._probe_answer(tokenizer.eos_token)
+            # Whether the white space that ends a prompt gets other tokens once an answer follows, as where a prompt's
+            # "<think>\n" meets the "\n</think>" of an empty thought.
+            self.merges_with_prompt = self._probe_merging(vocabulary)
         except RowError as error:
             raise unusable_template(str(error)) from None
         if self.dialect.has_calls:
@@ -174,6 +177,11 @@ class ChatFormat:
         self._trailer = closing[terminator.end() :]
         # The stop token that ends an answer, then any other stop token that ends a tool call.
         self.terminators = [terminator[0]]
+
+    def _probe_merging(self, vocabulary: Vocabulary) -> bool:
+        turn = with_thought(ANSWERED, next(self.turns([ASKED, ANSWERED], [1])), inlines=False)
+        prompt, whole = (vocabulary.encode(text).ids for text in (turn.text[: turn.start], turn.text))
+        return turn.text[: turn.start][-1:].isspace() and whole[: len(prompt)] != prompt
 
     def _next_token(self, text: str, longer: str) -> str:
         """Return the added token that comes right after `text` in `longer`, with any white space, or ""."""

@@ -102,7 +102,7 @@ class ReplyFormat:
     def letters(self, reply: Reply) -> str:
         """Return a reply's reasoning and answer without white space and markup, in which servers differ."""
         text = "".join((reply.reasoning + reply.content).split())
-        for markup in (self.lead, self.thought_opener, self.thought_closer, *_THINK):
+        for markup in sorted((self.lead, self.thought_opener, self.thought_closer, *_THINK), key=len, reverse=True):
             text = text.replace("".join(markup.split()), "")
         return text
 

@@ -2,19 +2,17 @@
 
 import json
 import re
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, group_turns, with_thought
+from ftpipe.data.chat.assistant_turns import ChatFormat, Turn, check_answer, check_context, with_thought
 from ftpipe.data.chat.labelling import Labeller
 from ftpipe.data.chat.template import ANSWERED
 from ftpipe.data.dropped_rows import EncodedRow, Flag
@@ -31,13 +29,13 @@ from ftpipe.data.settings import TEMPLATE_DATE, TEMPLATE_VARIABLES, DataSettings
 from ftpipe.data.sources.data_paths import RawRow
 from ftpipe.data.tokenizer import TOKEN_BREAK, Vocabulary, add_own_tokens, any_of, load_tokenizer, use_template
 from ftpipe.data.tokens.loss_masks import TokenizedTurns, label_prompts, shortened_pair
+from ftpipe.data.tokens.turn_tokens import TurnTokenizer
 from ftpipe.models.files import ModelFiles
 from ftpipe.models.settings import CONVERSATIONS, ModelSettings
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.unused_settings import enforce_facts
 
 # The two ends of a token's character offsets.
-_START, _END = itemgetter(0), itemgetter(1)
 
 
 class Encoder:
@@ -238,14 +236,15 @@ class Encoder:
             flags |= check_answer(messages[index], turn)
         if turns:
             check_context(chat, messages[: wanted[len(turns) - 1]], tools, turns[-1])
-        sequences = self._tokenized(turns)
+        tokenizer = TurnTokenizer(self.vocabulary, self.images, self._enough, chat.merges_with_prompt)
+        sequences = tokenizer.sequences(turns)
         fitting = {turn for each in sequences for turn, own in each.turns.items() if own.stop <= self.max_length}
         if len(fitting) < len(wanted):
             flags |= Flag.TRUNCATED
             if overflow in ("stop", "drop"):
                 sequences = []
             elif overflow == "turns":
-                sequences = self._tokenized([turn for turn in turns if turn in fitting])
+                sequences = tokenizer.sequences([turn for turn in turns if turn in fitting])
         cut = TokenizedTurns.shortened if overflow == "shorten" else TokenizedTurns.labelled
         labelled = [cut(each, self.max_length) for each in sequences]
         row = [each for each in labelled if each.loss_mask.any()]
@@ -337,23 +336,6 @@ class Encoder:
         encoded = self.vocabulary.encode(text, room or self.max_length)
         ids, spans = np.array(encoded.ids, np.int32), self.images.token_spans(in_text, encoded)
         return TokenSequence(ids, np.zeros(len(ids), np.bool_), spans=spans), flags | notes
-
-    def _tokenized(self, turns: list[Turn]) -> list[TokenizedTurns]:
-        """Tokenize the rendered turns, and map each assistant turn's character range to token positions."""
-        sequences = []
-        for group in group_turns(turns):
-            text, in_text = self.images.expand(group[-1].text, group[-1].images)
-            encoded = self.vocabulary.encode(text, self._enough)
-            ids, offsets, positions = encoded.ids, encoded.offsets, {}
-            for turn in group:
-                start = len(self.images.expand(turn.text[: turn.start], turn.images)[0])
-                first = bisect_right(offsets, start, key=_END)
-                # A token that straddles the start holds some of the answer, unless it is a header eating spaces.
-                if first < bisect_left(offsets, start, key=_START) and ids[first] in self.vocabulary.added:
-                    first += 1
-                positions[turn] = slice(first, bisect_left(offsets, start + turn.end - turn.start, key=_START))
-            sequences.append(TokenizedTurns(ids, self.images.token_spans(in_text, encoded), positions))
-        return sequences
 
     def _chat_for(self, variables: dict[str, Any]) -> tuple[ChatFormat, Flag]:
         """Return the chat renderer for a row's own template variables, and a flag if the template ignores any."""

@@ -103,8 +103,7 @@ def _greedy_tokens(server: Server, prompt: list[int], letter: int, stops: list[i
 def _sendable(tokens: list[int], trained: ExportInputs) -> list[int]:
     """Return the start of an answer, up to a broken character or a special token that training did not teach."""
     own = trained.prompt_format
-    special = {number for number, token in own.tokenizer.added_tokens_decoder.items() if token.special}
-    stray = special.difference(own.stop_token_ids, trained.answers.ordinary_tokens)
+    stray = own.special_token_ids.difference(own.stop_token_ids, trained.answers.ordinary_tokens)
     tokens = list(takewhile(lambda token: token < own.vocabulary_size and token not in stray, tokens))
     while "\ufffd" in own.decode(tokens):
         tokens.pop()

@@ -104,7 +104,10 @@ class GgufFormat(Format):
         held = ["--grammar", trained.answers.grammar] if trained.answers.grammar else []
         command = shlex.join(["llama-server", "--model", self.path, "--jinja", "--temp", "0", *held])
         # Without a key, any web page can read what llama-server answers.
-        return f"For an OpenAI-compatible server, with a key of your choice:\n\n    {command} --api-key KEY\n"
+        usage = f"For an OpenAI-compatible server, with a key of your choice:\n\n    {command} --api-key KEY\n"
+        return (
+            usage if trained.prompt_format.is_chat else f"{usage}\nIt was trained on raw text: use `/v1/completions`.\n"
+        )
 
     def failure_advice(self, trained: ExportInputs) -> str:
         return "A finer export.quantization may pass."

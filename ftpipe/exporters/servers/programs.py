@@ -63,6 +63,9 @@ class ServerProgram(ABC):
         """Return why this server would not answer as the trained model does, or ""."""
         return ""
 
+    def holds_to_labels(self, answers: ServedAnswers) -> bool:
+        return bool(answers.label_texts)
+
     @abstractmethod
     def prepare(self, served: Served) -> tuple[list[str], dict[str, str]]:
         """Write the server's files. Return its command line, without --host and --port, and its environment."""
@@ -121,6 +124,9 @@ class TransformersServe(ServerProgram):
         if hasattr(socket, "AF_UNIX") and release_of(version_of("transformers")) >= [5, 27]:
             return ""
         return "To ask for a key, transformers' server needs Unix and version 5.27. Upgrade it, or use llama.cpp."
+
+    def holds_to_labels(self, answers: ServedAnswers) -> bool:
+        return bool(answers.sequence_bias())
 
     def prepare(self, served: Served) -> tuple[list[str], dict[str, str]]:
         held = {"sequence_bias": bias} if (bias := served.answers.sequence_bias()) else {}

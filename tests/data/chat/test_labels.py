@@ -4,6 +4,7 @@ import json
 from datetime import date
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
@@ -374,3 +375,20 @@ def test_a_sentencepiece_tokenizer_with_byte_fallback(template, closing):
     outcome = encode(encoder, messages)
     assert outcome.rows[0][0].ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
     assert [span.lstrip(" ") for span in trained(encoder, outcome)] == [f"Ho 語{closing}", f"🙂{closing}"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_5_nothink", "deepseek_r1_distill", "llama3"])
+@pytest.mark.parametrize("splits_as_gpt2", [False, True])
+def test_an_answer_follows_the_very_tokens_that_generation_begins_from(name, splits_as_gpt2):
+    tokenizer = tokenizer_for(trl_template(name), merges=[("Ċ", "Ċ")])
+    tokenizer.backend_tokenizer.pre_tokenizer.use_regex = splits_as_gpt2
+    encoder, messages = encoder_for(tokenizer=tokenizer), [user("Hi"), assistant("Ho"), user("And"), assistant("So")]
+    answers = {}
+    for sequence in encode(encoder, messages).rows[0]:
+        starts = np.flatnonzero(sequence.loss_mask[1:] & ~sequence.loss_mask[:-1]) + 1
+        answers |= {tuple(sequence.ids[:at]): tokenizer.decode(sequence.ids[at:]) for at in starts}
+    for at in (1, 3):
+        prompt = tokenizer.apply_chat_template(messages[:at], add_generation_prompt=True)["input_ids"]
+        assert (
+            answers[tuple(prompt)].removeprefix("\n").removeprefix("</think>\n\n").startswith(messages[at]["content"])
+        )
