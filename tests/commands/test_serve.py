@@ -219,7 +219,7 @@ def test_vllm_comes_first_and_is_guarded_and_held_to_labels(project, classifier,
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("serve")
-def test_failures_are_explained(project, say, tmp_path):
+def test_failures_are_explained(project, say, tmp_path, monkeypatch):
     environment, port = with_stand_in(tmp_path, "Anything"), free_port()
     with project.start("serve", "mine", f"--port={port}", "--api-key=k", env=environment) as process:
         assert process.stdout.readline()
@@ -227,7 +227,7 @@ def test_failures_are_explained(project, say, tmp_path):
             httpx.post(f"http://127.0.0.1:{port}/stop", headers={"Authorization": "Bearer k"}, trust_env=False)
         said = process.communicate(timeout=60)[1]
     assert process.returncode == 1 and "vllm ended with status 1" in said and "out of memory" in said
-    os.environ["PATH"] = str(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
     assert "install llama.cpp" in say(f"serve {project.folder}/mine --port {free_port()} --server llama-server")[2]
     assert "no space or comma" in say(f"serve {project.folder}/mine --api-key a,b")[2]
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -1,6 +1,7 @@
 """Each of two ranks runs this. It samples under the engines that shard weights, and counts what they gather."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -52,3 +53,5 @@ for engine in ("fsdp", "zero3"):
     backend.engine.close()
 (folder / f"{ranks.rank}.json").write_text(json.dumps(found))
 distributed.destroy_process_group()
+# Gloo's threads can abort a process while Python tears itself down.
+os._exit(0)

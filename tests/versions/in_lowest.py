@@ -13,7 +13,7 @@ from pathlib import Path
 import ftpipe
 from ftpipe.cli.main import main
 
-_EXTRAS = ("deepspeed", "gguf", "mlx", "mlx_lm", "submitit", "habana_frameworks", "triton")
+_EXTRAS = ("deepspeed", "gguf", "mlx", "mlx_lm", "submitit", "habana_frameworks", "triton", "uvicorn")
 
 
 def outcome_of(arguments):
