@@ -149,7 +149,9 @@ def test_a_server_that_would_answer_otherwise_fails_the_check(pipeline, tagging,
     control = writer.gguf.TokenType.CONTROL
     hidden = type("Types", (), {**writer.TokenType.__members__, "USER_DEFINED": control})
     assert "answers 'So  it is', and the trained model 'So <yes> it is'" in failure("gguf", writer, "TokenType", hidden)
-    assert "Ollama answers" in failure("ollama", modelfile, "_GREEDY", ["PARAMETER temperature 50"])
+    # Ollama applies top_p before the temperature, which would keep a sure model to its answer.
+    sampling = ["PARAMETER temperature 50", "PARAMETER top_p 1", "PARAMETER seed 1"]
+    assert "Ollama answers" in failure("ollama", modelfile, "_GREEDY", sampling)
     assert main(["export", "mine", "export.formats=[ollama]"]) == 0
 
 
