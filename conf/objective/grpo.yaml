@@ -5,8 +5,8 @@ name: grpo
 # weight of the KL term. Unset: 2.0 for SimPO, 0 for GRPO, and otherwise 0.1.
 beta: null
 
-# The [rewards](grpo.md#rewards): exact, tool_call, json, number, regex, rouge, format, length, or your own function as
-# FILE.py:NAME. A recipe cannot name a function.
+# The [rewards](grpo.md#rewards): exact, tool_call, json, number, math, regex, rouge, format, length, or your own
+# function as FILE.py:NAME. A recipe cannot name a function.
 rewards: null
 
 # A weight for each reward. Unset: 1.

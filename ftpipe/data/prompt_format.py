@@ -30,7 +30,7 @@ from ftpipe.pipeline.digests import Watch, digest_of
 from ftpipe.pipeline.errors import InputError
 from ftpipe.pipeline.unused_settings import enforce_facts
 
-_VERSION = 2
+_VERSION = 3
 _ROWS_SEARCHED_FOR_A_SYSTEM_PROMPT = 16
 # What run.json holds under `tokens`, beside the probe and `has_images`.
 _SAVED = "stop_token_ids", "chat_token_ids", "template_is_foreign", "is_chat", "system", "longest"

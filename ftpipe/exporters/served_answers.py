@@ -74,7 +74,7 @@ class ServedAnswers:
         return cls(
             ordinary_tokens=ordinary,
             has_special_markup=bool(own.special_token_ids.intersection(closer).difference(ordinary)),
-            thinks=THINK[1] in markup.lead or chat.prompt([ASKED])[0].rstrip().endswith(THINK[0]),
+            thinks=THINK[1] in markup.lead or markup.opens_thought,
             header=chat.answer_header.partition(THINK[0])[0],
             call_opener="".join(markup.call_opener.split()),
             stops=own.token_names(own.stop_token_ids),

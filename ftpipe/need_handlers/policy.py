@@ -121,7 +121,7 @@ class RewardsHandler(Handler[Rewards]):
     def prepare(self, rows: TokenRows, base: LoadedModel) -> None:
         prompts = (rows.row(at)[0] for at in range(min(len(rows), _ROWS_TRIED)))
         questions = [Question.of(each, base.spec.prompt_format) for each in prompts]
-        self.scorers.check(questions)
+        self.scorers.check(questions, has_begun=bool(self.context.same_run or self.context.opened_run))
         is_table = any(name in ("csv", "workbook") for source in self.context.data.sources for name in source.formats)
         if is_table and names_functions(self.need.rewards):
             self._warn_of_numbers_as_text(questions)

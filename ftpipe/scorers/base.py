@@ -1,8 +1,9 @@
 """The `Scorer` base classes. A scorer gives each of a model's answers a number, where higher is better."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, ClassVar, NamedTuple
 
 from ftpipe.data.chat.reply_parser import Reply
@@ -55,6 +56,9 @@ class Scorer(ABC):
         """Say whether to pick this scorer for data with these reference answers, where the user names none."""
         return False
 
+    def check(self, questions: Sequence[Question]) -> None:  # noqa: B027
+        """Raise InputError if another scorer is needed for these rows."""
+
     def applies_to(self, question: Question) -> bool:
         """Say, before any answer is generated, whether this row can be scored."""
         return bool(question.reference_tokens) or not self.needs_reference
@@ -82,4 +86,11 @@ class MatchScorer(Scorer):
         return [None if wanted is None else float(given == wanted) for wanted, given in self._extracted(answers)]
 
     def _extracted(self, answers: Sequence[Answered]) -> list[tuple[Any, Any]]:
-        return [(self.extract(each.question.reference), self.extract(each.reply)) for each in answers]
+        # A thought that never ended holds guesses, and no answer.
+        replies = (Reply("") if each.reply.is_in_thought else each.reply for each in answers)
+        pairs = zip(answers, replies, strict=True)
+        return [(self.extract(each.question.reference), self.extract(reply)) for each, reply in pairs]
+
+
+def nearly_all(outcomes: Iterable[Any]) -> bool:
+    return fmean(map(bool, outcomes)) >= 0.9

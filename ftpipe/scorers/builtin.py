@@ -2,9 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
@@ -12,23 +11,12 @@ from typing import Any
 from ftpipe.data.chat.reply_parser import Reply
 from ftpipe.pipeline.package_versions import require_package
 from ftpipe.pipeline.user_patterns import UserPattern
-from ftpipe.scorers.base import Answered, MatchScorer, Scorer, Scores
+from ftpipe.scorers.base import Answered, MatchScorer, Scorer, Scores, nearly_all
+from ftpipe.scorers.mathematics import Math, Number
 
-# A hyphen after a word or a number is no sign. Digits are limited, since Python refuses to convert thousands.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-−])?[$€£]?"
-    r"(?P<value>(\d{1,3}(,\d{3}){1,99}(?!\d)|\d{1,300})(\.\d{1,300})?([eE][-+]?\d{1,3}(?!\d))?|(?<!\w)\.\d{1,300})"
-    r"(/(?P<divisor>[1-9]\d{0,99}))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_RESULT_MARKER = re.compile(r"####|\\boxed\b")
 _AS_IN_GSM8K = r"####\s*\$?(-?[\d,]*\.?\d+)"
-# A number alone, or as the result that ends a solution. An address or an id that ends in digits is neither.
-_ENDS_IN_A_RESULT = re.compile(
-    r"(^|####|\\boxed\{|=|:\s|\bis\s|=.{0,200}\s)[\s*$]*" + _NUMBER.pattern + r"[\s.%*$}\\)\]]*$", re.DOTALL
-)
-_ENDING = 400
 _GROUPED_NUMBER = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
+_FENCED = re.compile(r"\s*```(?:json)?[ \t]*\n(.*?)```\s*", re.DOTALL | re.IGNORECASE)
 _MOST_FIELDS = 40
 # rouge-score's own tokenizer drops all but ASCII. In scripts without spaces, each character counts as a word.
 _UNSPACED = r"\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
@@ -53,27 +41,6 @@ class Choice(Exact):
 
     title = "the likeliest label"
     ranks_labels = True
-
-
-class Number(MatchScorer):
-    """The answer ends in the same number as the reference, however it is written."""
-
-    title = "same number"
-
-    @staticmethod
-    def suits(references: Sequence[Reply]) -> bool:
-        return _nearly_all(_ENDS_IN_A_RESULT.search(each.content.strip()[-_ENDING:]) for each in references)
-
-    def extract(self, reply: Reply) -> Fraction | None:
-        """Return the number after the last `####` or `boxed` marker, or else the text's last number."""
-        text = _LATEX_FRACTION.sub(r"\1/\2", reply.content).replace("{,}", ",")
-        *before, rest = _RESULT_MARKER.split(text)
-        marked = _NUMBER.search(rest) if before else None
-        # An answer's reasoning comes before its result.
-        if not (match := marked or next(reversed([*_NUMBER.finditer(text)]), None)):
-            return None
-        value = Fraction(match["value"].replace(",", "")) / int(match["divisor"] or 1)
-        return -value if match["sign"] else value
 
 
 @dataclass(frozen=True)
@@ -103,10 +70,11 @@ class JsonValue(MatchScorer):
 
     @staticmethod
     def suits(references: Sequence[Reply]) -> bool:
-        return _nearly_all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
+        return nearly_all(each.content.lstrip()[:1] in "{[" and JsonValue().extract(each) for each in references)
 
     def extract(self, reply: Reply) -> str | None:
-        return _canonical(reply.content)
+        fenced = _FENCED.fullmatch(reply.content)
+        return _canonical(fenced[1] if fenced else reply.content)
 
     def parts(self, answers: Sequence[Answered]) -> dict[str, float]:
         pairs = [(wanted, given) for wanted, given in self._extracted(answers) if wanted is not None]
@@ -116,7 +84,9 @@ class JsonValue(MatchScorer):
             for name, value in _fields(json.loads(wanted)):
                 fields.setdefault(f"field {name}", []).append(found.get(name) == value)
         commonest = sorted(fields.items(), key=lambda field: -len(field[1]))[:_MOST_FIELDS]
-        return _shares({"valid JSON": [given is not None for _, given in pairs], **dict(commonest)})
+        fenced = [bool(_FENCED.fullmatch(each.reply.content)) for each in answers]
+        parts = {"valid JSON": [given is not None for _, given in pairs], "fenced": fenced if any(fenced) else []}
+        return _shares(parts | dict(commonest))
 
 
 def _canonical(text: str) -> str | None:
@@ -189,10 +159,6 @@ def _measured(kind: str, answers: Sequence[Answered]) -> list[float]:
     return [float(scorer.score(each.question.reference.content, each.reply.content)[kind].fmeasure) for each in answers]
 
 
-def _nearly_all(outcomes: Iterable[Any]) -> bool:
-    return fmean(map(bool, outcomes)) >= 0.9
-
-
 def _shares(outcomes: dict[str, list[bool]]) -> dict[str, float]:
     return {name: fmean(each) for name, each in outcomes.items() if each}
 
@@ -203,6 +169,7 @@ SCORERS: dict[str, type[Scorer]] = {
     "tool_call": ToolCall,
     "json": JsonValue,
     "number": Number,
+    "math": Math,
     "regex": Regex,
     "choice": Choice,
     "rouge": Rouge,

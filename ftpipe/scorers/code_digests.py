@@ -94,13 +94,13 @@ def _is_users(definition: Any) -> bool:
     return module.__spec__.has_location and not str(module.__spec__.origin).startswith(_LIBRARIES)
 
 
-def imported_files(path: Path) -> dict[str, str]:
-    """Return the digests, by module name, of the files in a script's folder that it imports, directly or not."""
+def imported_files(path: Path, root: Path) -> dict[str, str]:
+    """Return the digests, by module name, of the files under `root` that a script imports, directly or not."""
     found: dict[str, str] = {}
     pending = [path]
     while pending:
-        for name in _imports_of(pending.pop(), path.parent):
-            place = path.parent.joinpath(*name.split("."))
+        for name in _imports_of(pending.pop(), root):
+            place = root.joinpath(*name.split("."))
             for file in filter(Path.is_file, [place / "__init__.py", place.with_suffix(".py")]):
                 if name not in found:
                     found[name] = digest_of(file.read_bytes().hex())

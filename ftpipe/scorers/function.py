@@ -3,27 +3,25 @@
 import asyncio
 import inspect
 import math
+import os
 import re
-import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from types import ModuleType
+from threading import Thread
 from typing import Any
 
 from ftpipe.data.messages import MessageDict
 from ftpipe.data.rows.records import normalise_name
 from ftpipe.pipeline.atomic_files import user_path
-from ftpipe.pipeline.digests import digest_of
 from ftpipe.pipeline.errors import InputError, did_you_mean, first_line
 from ftpipe.scorers.base import Answered, Scorer, Scores
-from ftpipe.scorers.code_digests import callable_digest, imported_files
-
-# The digest that each module beside a function's file had when this process last imported it.
-_IMPORTED: dict[str, str] = {}
+from ftpipe.scorers.code_digests import callable_digest
+from ftpipe.scorers.user_modules import UserFile
 
 
 def names_a_function(value: Any) -> bool:
@@ -38,36 +36,27 @@ class FunctionScorer(Scorer):
     digest: str
     # What error messages call the function: "scorer" or "reward".
     role: str = "scorer"
-    imported: dict[str, str] = field(default_factory=dict, compare=False)
+    # None for a function that was passed in from Python.
+    file: UserFile | None = field(default=None, compare=False)
 
     needs_reference = False
 
     @classmethod
-    def load(cls, named: str, role: str = "scorer") -> "FunctionScorer":
-        """Load the function that `FILE.py:NAME` names, which executes the file."""
-        file, _, name = named.rpartition(":")
-        path = user_path(file).absolute()
+    def load(cls, named: str, role: str = "scorer", files: dict[Path, UserFile] | None = None) -> "FunctionScorer":
+        """Load the function that `FILE.py:NAME` names. That runs the file, unless it is among `files` already."""
+        place, _, name = named.rpartition(":")
+        path, files = user_path(place).absolute(), {} if files is None else files
         try:
-            source = path.read_bytes()
+            file = files[path] = files.get(path) or UserFile(path)
         except OSError as error:
             raise InputError(
-                f"Cannot read the {role}'s file {file} (looked from {Path.cwd()}): {error.strerror}."
+                f"Cannot read the {role}'s file {place} (looked from {Path.cwd()}): {error.strerror}."
             ) from None
-        digest, imported = digest_of(source.hex()), imported_files(path)
-        _forget_outdated(imported)
-        module = ModuleType(f"ftpipe_scorer_{digest[:16]}")
-        # Dataclasses look their module up, and the file may import its neighbours.
-        module.__file__, sys.modules[module.__name__] = str(path), module
-        sys.path.insert(0, str(path.parent))
-        try:
-            with _explained(f"The {role}'s file {file}", str(path)):
-                exec(compile(source, path, "exec"), vars(module))
-        finally:
-            sys.path.remove(str(path.parent))
-        functions = {key: each for key, each in vars(module).items() if callable(each)}
+        with _explained(f"The {role}'s file {place}", str(path)):
+            functions = {key: each for key, each in vars(file.module()).items() if callable(each)}
         if name not in functions:
-            raise InputError(f"{file} has no function {name}.{did_you_mean(name, functions)}")
-        return cls(functions[name], f"{path.name}:{name}", digest, role, imported)
+            raise InputError(f"{place} has no function {name}.{did_you_mean(name, functions)}")
+        return cls(functions[name], f"{path.name}:{name}", file.digest, role, file)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "FunctionScorer":
@@ -82,14 +71,15 @@ class FunctionScorer(Scorer):
 
     @property
     def imports(self) -> dict[str, str]:
-        return self.imported
+        return self.file.imports if self.file else {}
 
     def scores(self, answers: Sequence[Answered]) -> Scores:
         arguments = self._arguments(answers)
         file = getattr(self._code, "co_filename", "")
-        with _explained(f"The {self.role} {self}", file):
+        with _explained(f"The {self.role} {self}", file), self.file.importable() if self.file else nullcontext():
             returned = self.function(**arguments)
-            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+            if inspect.iscoroutine(returned):
+                returned = asyncio.run_coroutine_threadsafe(returned, _event_loop(os.getpid())).result()
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(answers):
             got = f"{len(values):,} values" if isinstance(values, list | tuple) else type(values).__name__
@@ -142,12 +132,20 @@ class FunctionScorer(Scorer):
         return None if math.isnan(value) else float(value)
 
 
-def _forget_outdated(imported: dict[str, str]) -> None:
-    """Have modules imported afresh if one was edited, or has a namesake that another function's file imported."""
-    if any(_IMPORTED.get(name, digest) != digest for name, digest in imported.items()):
-        for name in imported:
-            sys.modules.pop(name, None)
-    _IMPORTED.update(imported)
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """Return a process's loop for all async functions, since a client or a semaphore belongs to its first loop."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        # A function that calls sys.exit stops the loop, before its caller has heard of that.
+        while True:
+            with suppress(SystemExit):
+                loop.run_forever()
+
+    # In a thread of its own, since a notebook's thread already runs one.
+    Thread(target=run, name="async rewards", daemon=True).start()
+    return loop
 
 
 def _completion(answer: Answered) -> str | list[MessageDict]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from ftpipe.data.eval_questions import Question
@@ -14,6 +14,7 @@ from ftpipe.pipeline.user_patterns import UserPattern
 from ftpipe.scorers.base import Answered, Scorer, Scores
 from ftpipe.scorers.builtin import SCORERS, Regex
 from ftpipe.scorers.function import FunctionScorer, names_a_function
+from ftpipe.scorers.user_modules import UserFile
 from ftpipe.training.objective_needs import Graded, Rewards
 
 # Ranking labels writes nothing that could be rewarded.
@@ -76,10 +77,12 @@ class RewardScorers:
                 f"{', '.join(REWARD_NAMES)}, and your own functions as FILE.py:NAME."
             )
         scorers, seen = {}, Counter[str]()
+        # The functions of one file share its state.
+        files: dict[Path, UserFile] = {}
         for named in settings.rewards:
             name = named.rpartition(":")[2]
             seen[name] += 1
-            scorers[name if seen[name] == 1 else f"{name}_{seen[name]}"] = _scorer(named, settings)
+            scorers[name if seen[name] == 1 else f"{name}_{seen[name]}"] = _scorer(named, settings, files)
         return cls(scorers, settings.reward_weights or [1.0] * len(scorers))
 
     @property
@@ -87,9 +90,11 @@ class RewardScorers:
         """Identify the rewards for cache keys. A function is identified by its source code, not by its file's path."""
         return [each.identity for each in self.scorers.values()]
 
-    def check(self, questions: Sequence[Question]) -> None:
-        """Raise InputError if a reward applies to none of these rows."""
+    def check(self, questions: Sequence[Question], *, has_begun: bool) -> None:
+        """Raise InputError if a reward applies to none of these rows, or does not suit those of a new run."""
         for name, scorer in self.scorers.items():
+            if not has_begun:
+                scorer.check(questions)
             if not any(map(scorer.applies_to, questions)):
                 first = next((each.reference.text[:200] for each in questions if each.reference_tokens), None)
                 why = f"it cannot read their answers, such as {first!r}" if first else "they have no answers"
@@ -115,7 +120,7 @@ class RewardScorers:
         return sum(terms) if terms else None
 
 
-def _scorer(named: str, settings: Rewards) -> Scorer:
+def _scorer(named: str, settings: Rewards, files: dict[Path, UserFile]) -> Scorer:
     if named == "format":
         return FormatReward(settings.format_regex)
     if named == "length":
@@ -124,7 +129,7 @@ def _scorer(named: str, settings: Rewards) -> Scorer:
         return LengthReward(target, limit)
     if named == "regex":
         return Regex(settings.answer_regex)
-    return SCORERS[named]() if named in SCORERS else FunctionScorer.load(named, "reward")
+    return SCORERS[named]() if named in SCORERS else FunctionScorer.load(named, "reward", files)
 
 
 def without_folders(rewards: Sequence[str]) -> list[str]:

@@ -92,6 +92,8 @@ class EvalData:
         if not (scorer := scorer or self._recognized_scorer(known_labels)):
             return None
         questions = self._questions(prefers_calls=scorer.prefers_calls)
+        if not self.context.same_run:
+            scorer.check(questions)
         if not (usable := list(filter(scorer.applies_to, questions))):
             first = f"The first is: {questions[0].reference.text[:200]}" if questions else "Raise data.max_length."
             if questions and not any(each.reference_tokens for each in questions):

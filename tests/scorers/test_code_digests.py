@@ -65,12 +65,10 @@ def test_a_function_follows_the_modules_beside_its_file(tmp_path, monkeypatch):
     (tmp_path / "unused.py").write_text("")
     (tmp_path / "mine.py").write_text("import json\nfrom grading import MOST\ndef score():\n    return MOST\n")
     loaded = []
-    try:
-        for most in (1, 2):
-            (tmp_path / "grading/limits.py").write_text(f"MOST = {most}\n")
-            loaded.append(FunctionScorer.load(f"{tmp_path}/mine.py:score"))
-    finally:
-        del sys.modules["grading"], sys.modules["grading.limits"]
+    for most in (1, 2):
+        (tmp_path / "grading/limits.py").write_text(f"MOST = {most}\n")
+        loaded.append(FunctionScorer.load(f"{tmp_path}/mine.py:score"))
+    assert "grading" not in sys.modules
     assert [each.function() for each in loaded] == [1, 2]
     assert loaded[0].imports.keys() == {"grading", "grading.limits"} and loaded[0].imports != loaded[1].imports
     # Runs have stored the digest of the file alone.

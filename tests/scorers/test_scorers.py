@@ -35,6 +35,7 @@ def calling(*calls):
         ("json", '{"b": 1.0, "a": [2]}', '{"a":[2],"b":1}', 1),
         ("json", '{"a": true}', '{"a": 1}', 0),
         ("json", "{", "{}", 0),
+        ("json", '```json\n{"a": 1}\n```\n', '{"a":1}', 1),
         ("json", "[" * 100_000, "{}", 0),
         ("regex", "#### 3, no: #### 1,200.", "So.\n#### 1200", 1),
         ("regex", "#### 12", "no number", None),
@@ -81,10 +82,10 @@ def test_fields_and_calls_are_scored_in_parts():
             ["2 + 3 = 5\n#### 5", "So it is $\\boxed{1,200}$.", "-0.5", "3 * 4 = 12, so she has 12.", "Answer: 7"],
             "same number",
         ),
-        *(
-            ([each], "None")
-            for each in ("2024-01-05", "10:30", "Elm Street 12", "AB-123", "\\boxed{x^2}", "I am 5 now")
-        ),
+        *(([each], "None") for each in ("2024-01-05", "10:30", "Elm Street 12", "AB-123", "I am 5 now")),
+        (["\\boxed{x^2}"], "equal mathematics"),
+        (["12"] * 30 + ["2\\sqrt{7}"], "equal mathematics"),
+        (["Use \\n to end a line.", "Call f(1, 2) first, and then go on"] + ["Hello"] * 2, "None"),
         (["{}", "[1]"], "equal JSON"),
         (['{"n": 1}'], "equal JSON"),
         (["{}", "a"], "None"),
@@ -131,6 +132,7 @@ def test_trls_own_reward_function_works_unchanged():
         ("def mine(completions, truht): ...", "takes truht.*Did you mean truth"),
         ("def mina(completions): ...", "has no function mine. Did you mean mina"),
         ("def mine(:", "SyntaxError.*line 1"),
+        ("import sys\nasync def mine(completions):\n    sys.exit(3)", "line 3, with SystemExit"),
         ("import sys\nsys.exit(3)", "line 2, with SystemExit"),
     ],
 )

@@ -42,6 +42,8 @@ class Reply:
     is_cut_off: bool = False
     # The whole reply in the template's markup, without the stop token.
     written: str = field(default="", compare=False)
+    # Whether it ends within its reasoning, which is then all of `content`.
+    is_in_thought: bool = field(default=False, compare=False)
 
     @property
     def text(self) -> str:
@@ -68,6 +70,8 @@ class ReplyFormat:
     argument: str = ""
     # Whether tool calls are written as Python function calls.
     is_pythonic: bool = False
+    # Whether the prompt itself opens a thought, so that an answer is reasoning until it closes that.
+    opens_thought: bool = False
 
     @classmethod
     def of(cls, chat: ChatFormat) -> "ReplyFormat":
@@ -87,17 +91,21 @@ class ReplyFormat:
         if tags:
             before_name, before_value, after_value = map(_any_spacing, tags.groups())
             argument = rf"{before_name}([^<>]+?){before_value}\s*(.*?)\s*{after_value}"
-        return cls(True, lead, trail, thought_opener, thought_closer, opener, argument, is_pythonic)
+        opens_thought = chat.prompt([ASKED])[0].rstrip().endswith(_THINK[0])
+        return cls(True, lead, trail, thought_opener, thought_closer, opener, argument, is_pythonic, opens_thought)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
         if not self.is_chat:
             return Reply(text, is_cut_off=is_cut_off)
+        openers = tuple(filter(None, (self.thought_opener, _THINK[0])))
+        has_begun = self.opens_thought or text.lstrip().startswith(openers)
+        is_in_thought = has_begun and self.thought_closer not in text and _THINK[1] not in text
         text, reasoning = text.removeprefix(self.lead).removesuffix(self.trail), ""
         for opener, closer in ((self.thought_opener, self.thought_closer), _THINK):
             if closer in text and not reasoning:
                 before, _, text = text.partition(closer)
                 reasoning, text = before.strip().removeprefix(opener).strip(), text.lstrip()
-        return Reply(text, reasoning, list(self._calls(text)), is_cut_off)
+        return Reply(text, reasoning, list(self._calls(text)), is_cut_off, is_in_thought=is_in_thought)
 
     def letters(self, reply: Reply) -> str:
         """Return a reply's reasoning and answer without white space and markup, in which servers differ."""
