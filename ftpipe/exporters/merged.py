@@ -9,7 +9,7 @@ from ftpipe.exporters.logit_check import PRECISION_LIMITS, Check, Logits, Refere
 from ftpipe.exporters.servers.answer_check import check_tokenizer
 from ftpipe.exporters.settings import ExportSettings
 from ftpipe.exporters.transformers_4_compat import portable_config, write_served_tokenizer
-from ftpipe.exporters.usage import merged_usage
+from ftpipe.exporters.usage import DTYPE_NAMES, merged_usage
 from ftpipe.models.files import weight_files
 from ftpipe.models.image_processor import ProcessorFiles
 from ftpipe.models.quantization import FourBitFormat
@@ -19,7 +19,7 @@ from ftpipe.pipeline.errors import FtpipeError
 from ftpipe.pipeline.progress import Reporter
 from ftpipe.training.checkpoints import digest_of_parts
 
-_PRECISIONS = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_PRECISIONS = {dtype: precision for precision, dtype in DTYPE_NAMES.items()}
 
 
 class MergedFormat(Format):

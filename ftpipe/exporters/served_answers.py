@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ftpipe.data.chat.reply_parser import THINK
 from ftpipe.data.chat.template import ASKED
 from ftpipe.data.messages import Conversation
 from ftpipe.data.prompt_format import PromptFormat
@@ -29,7 +30,6 @@ _CALL_FIELDS: dict[str, dict[str, Any]] = {
         "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
     },
 }
-THINK = "<think>", "</think>"
 # Above any difference between two logits, and small enough that fp32 keeps their order.
 _LABEL_BIAS = 1000.0
 # transformers' server ignores a request's temperature unless sampling is on, and vLLM ignores `do_sample`. transformers
@@ -67,10 +67,8 @@ class ServedAnswers:
         if not own.is_chat:
             return cls(_special_in_answers(own))
         chat, markup = own.chat, own.markup
-        ordinary, closer = (
-            _special_in_answers(own),
-            own.tokenizer.encode(markup.thought_closer, add_special_tokens=False),
-        )
+        ordinary = _special_in_answers(own)
+        closer = own.tokenizer.encode(markup.thought_closer, add_special_tokens=False)
         return cls(
             ordinary_tokens=ordinary,
             has_special_markup=bool(own.special_token_ids.intersection(closer).difference(ordinary)),

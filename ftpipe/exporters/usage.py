@@ -6,9 +6,8 @@ from pathlib import Path, PurePath
 from ftpipe.exporters.format import ExportInputs
 from ftpipe.models.layers import is_linear, quantizable_layers
 from ftpipe.models.loading import empty_model, load_config
-from ftpipe.pipeline.atomic_files import read_json
 
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _TEXT = 'inputs = tokenizer("The start of a text", return_tensors="pt")'
 _CHAT = """messages = [{"role": "user", "content": "Your prompt"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")"""
@@ -32,7 +31,7 @@ def adapter_usage(trained: ExportInputs, folder: Path) -> str:
     """Return the example for the adapter in `folder`."""
     names, imports = ["GenerationConfig"], ["from peft import PeftConfig, PeftModel"]
     lines = ["base = PeftConfig.from_pretrained(place).base_model_name_or_path"]
-    options = f'dtype="{_DTYPES[trained.precision]}", device_map="auto"{_trust(trained)}'
+    options = f'dtype="{DTYPE_NAMES[trained.precision]}", device_map="auto"{_trust(trained)}'
     if trained.base.commit:
         options = f'revision="{trained.base.commit}", {options}'
     elif set((to_project := PurePath(os.path.relpath(trained.project, folder.resolve()))).parts) == {".."}:
@@ -42,7 +41,7 @@ def adapter_usage(trained: ExportInputs, folder: Path) -> str:
         lines.append(_four_bits(trained, is_double=quantization.double_quant))
         options += ", quantization_config=four_bits"
     lines.append(f"model = {_model_class(trained)}.from_pretrained(\n    base, {options}\n)")
-    if (read_json(folder / "adapter_config.json") or {}).get("trainable_token_indices") or trained.has_grown:
+    if trained.has_grown:
         rows = f"max({trained.prompt_format.vocabulary_size}, model.get_input_embeddings().num_embeddings)"
         lines.append(f"model.resize_token_embeddings({rows})")
     # peft reads no generation config, which would leave the base's stop tokens and repetition penalty.
@@ -73,7 +72,7 @@ def _four_bits(trained: ExportInputs, *, is_double: bool) -> str:
         "load_in_4bit=True",
         'bnb_4bit_quant_type="nf4"',
         f"bnb_4bit_use_double_quant={is_double}",
-        f'bnb_4bit_compute_dtype="{_DTYPES[trained.precision]}"',
+        f'bnb_4bit_compute_dtype="{DTYPE_NAMES[trained.precision]}"',
     ]
     if trained.prompt_format.has_images:
         question = ["modules that stay whole", trained.base.config]

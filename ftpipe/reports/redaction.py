@@ -8,6 +8,7 @@ from glob import has_magic
 from pathlib import Path, PurePath
 from typing import Any
 
+from ftpipe.data.rows.records import strings_in
 from ftpipe.data.tokenizer import BUNDLED_TEMPLATES, is_template_file
 from ftpipe.models.hub import is_hub_id
 from ftpipe.pipeline.setting_declarations import by_key, nested, settings_of
@@ -46,7 +47,7 @@ _ANY_FOLDER = re.compile(r"(?<![\w.:/\\~…<*-])(/|[A-Za-z]:\\)([\w.@+-]+[/\\])+
 
 def own_texts(value: Any) -> list[str]:
     """Return the pieces of text in a setting's value that may be the user's own."""
-    return [text for text in _texts(value) if text.strip() and text not in (*_LEVELS, "???")]
+    return [text for text in strings_in(value) if text.strip() and text not in (*_LEVELS, "???")]
 
 
 def texts_of_variables(variables: Mapping[str, Any]) -> list[str]:
@@ -130,7 +131,7 @@ class PathShortener:
         record, settings = run.record, by_key(run.shown_settings, Config)
         self._project = record.get("started_in", "")
         paths = [self._project, str(run.path.absolute()), *_command_paths(record.get("command", ""))]
-        paths += _texts([settings.get(key) for key in (*PATH_KEYS, *_FUNCTIONS, *_FOLDERS)])
+        paths += strings_in([settings.get(key) for key in (*PATH_KEYS, *_FUNCTIONS, *_FOLDERS)])
         paths += [name for each in record.get("evaluations", []) for name in _files_in(each.get("data", ""))[1]]
         # Folders are looked for as they are spelled, since their names may hold spaces.
         folders = {str(each) for path in filter(_is_outside, paths) for each in PurePath(path).parents if each.parts}
@@ -171,7 +172,7 @@ def _is_private(key: str, value: Any) -> bool:
     if key == "data.template_args" and isinstance(value, dict):
         return bool(texts_of_variables(value))
     if key == "data.columns":
-        return any("{" in text for text in _texts(value))
+        return any("{" in text for text in strings_in(value))
     if key in PATH_KEYS:
         sources = [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
         return any(_is_private("data.columns", each.get("columns")) for each in sources)
@@ -214,14 +215,6 @@ def _files_in(data: str) -> tuple[str, list[str]]:
         else:
             files.append(piece)
     return opening, files
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
 
 
 def _keys(value: Any) -> Iterator[Any]:

@@ -26,7 +26,7 @@ from ftpipe.data.chat.template import (
 from ftpipe.data.messages import Conversation, Message
 from ftpipe.data.rows.records import RowError
 
-_THINK = "<think>", "</think>"
+THINK = "<think>", "</think>"
 _TAG = r"<[^<>]+>|\[[A-Z_]+\]"
 _DECODER = json.JSONDecoder()
 
@@ -63,8 +63,8 @@ class ReplyFormat:
     # The text that the template puts before and after a plain answer, and before and after reasoning.
     lead: str = ""
     trail: str = ""
-    thought_opener: str = _THINK[0]
-    thought_closer: str = _THINK[1]
+    thought_opener: str = THINK[0]
+    thought_closer: str = THINK[1]
     # The text before each tool call's name, and a regex for one argument if arguments are tags and not JSON.
     call_opener: str = ""
     argument: str = ""
@@ -78,7 +78,7 @@ class ReplyFormat:
         lead, _, trail = _rendered_turn(chat, ANSWERED).removesuffix(chat.terminators[0]).partition(ANSWER)
         before, _, rest = _rendered_turn(chat, REASONED).partition(THOUGHT)
         after = rest.partition(ANSWER)[0].strip()
-        thought_opener, thought_closer = (before.strip(), after) if after else _THINK
+        thought_opener, thought_closer = (before.strip(), after) if after else THINK
         calls = _rendered_turn(chat, CALLED_TWICE) or _rendered_turn(chat, CALLED)
         is_pythonic = f"{TOOL}({KEY}=" in calls
         # The opener is the text that each call has before its name. If a template writes a name twice, the one
@@ -91,17 +91,17 @@ class ReplyFormat:
         if tags:
             before_name, before_value, after_value = map(_any_spacing, tags.groups())
             argument = rf"{before_name}([^<>]+?){before_value}\s*(.*?)\s*{after_value}"
-        opens_thought = chat.prompt([ASKED])[0].rstrip().endswith(_THINK[0])
+        opens_thought = chat.prompt([ASKED])[0].rstrip().endswith(THINK[0])
         return cls(True, lead, trail, thought_opener, thought_closer, opener, argument, is_pythonic, opens_thought)
 
     def read(self, text: str, *, is_cut_off: bool = False) -> Reply:
         if not self.is_chat:
             return Reply(text, is_cut_off=is_cut_off)
-        openers = tuple(filter(None, (self.thought_opener, _THINK[0])))
+        openers = tuple(filter(None, (self.thought_opener, THINK[0])))
         has_begun = self.opens_thought or text.lstrip().startswith(openers)
-        is_in_thought = has_begun and self.thought_closer not in text and _THINK[1] not in text
+        is_in_thought = has_begun and self.thought_closer not in text and THINK[1] not in text
         text, reasoning = text.removeprefix(self.lead).removesuffix(self.trail), ""
-        for opener, closer in ((self.thought_opener, self.thought_closer), _THINK):
+        for opener, closer in ((self.thought_opener, self.thought_closer), THINK):
             if closer in text and not reasoning:
                 before, _, text = text.partition(closer)
                 reasoning, text = before.strip().removeprefix(opener).strip(), text.lstrip()
@@ -110,7 +110,7 @@ class ReplyFormat:
     def letters(self, reply: Reply) -> str:
         """Return a reply's reasoning and answer without white space and markup, in which servers differ."""
         text = "".join((reply.reasoning + reply.content).split())
-        for markup in sorted((self.lead, self.thought_opener, self.thought_closer, *_THINK), key=len, reverse=True):
+        for markup in sorted((self.lead, self.thought_opener, self.thought_closer, *THINK), key=len, reverse=True):
             text = text.replace("".join(markup.split()), "")
         return text
 

@@ -5,6 +5,7 @@ import json
 import operator
 import re
 from base64 import b64encode
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -143,6 +144,15 @@ def normalise_name(name: str) -> str:
 
 def normalise_keys(mapping: dict[str, Any]) -> dict[str, Any]:
     return {normalise_name(name): value for name, value in mapping.items()}
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield the strings in a value, at any depth. A mapping's keys are left out."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 def is_empty(value: Any) -> bool:

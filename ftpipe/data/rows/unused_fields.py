@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ftpipe.data.rows.records import comparable, is_empty, normalise_name
+from ftpipe.data.rows.records import comparable, is_empty, normalise_name, strings_in
 
 # Each leftover's name, with the kinds that it was seen to have.
 LeftoverKinds = dict[str, list[str]]
@@ -98,14 +98,14 @@ class Leftovers:
             elif not is_raw_text and name in ("choices", "options"):
                 yield (
                     name,
-                    Kind.QUIET if all(_is_among(each, used_texts) for each in _strings(value)) else Kind.EVIDENCE,
+                    Kind.QUIET if all(_is_among(each, used_texts) for each in strings_in(value)) else Kind.EVIDENCE,
                 )
             elif is_raw_text and _CLASSES.fullmatch(key):
                 yield name, Kind.CLASS
             # A rating matters only if the objective imitates every answer, good or bad.
             elif learns_all and not is_raw_text and is_short and is_verdict(key):
                 yield name, Kind.VERDICT + str(value).strip().lower()
-            elif is_bookkeeping(key) or not any(_is_new_prose(each, used_texts) for each in _strings(value)):
+            elif is_bookkeeping(key) or not any(_is_new_prose(each, used_texts) for each in strings_in(value)):
                 yield name, Kind.QUIET
             elif not is_raw_text and _EVIDENCE.fullmatch(key) and _is_mostly_new(value, used_texts):
                 yield name, Kind.EVIDENCE
@@ -137,14 +137,6 @@ def is_new_leftover(known: LeftoverKinds, name: str, kind: str) -> bool:
     return kind != Kind.QUIET and kind not in seen and not varies
 
 
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-
-
 def is_prose(text: str) -> bool:
     return bool(_PROSE.search(text[:2000]))
 
@@ -159,7 +151,7 @@ def _is_among(text: str, used_texts: list[str]) -> bool:
 
 def _is_mostly_new(value: Any, used_texts: list[str]) -> bool:
     """Return whether a field is more than a copy of trained text that was tidied or shortened a little."""
-    words = words_in(" ".join(_strings(value)))
+    words = words_in(" ".join(strings_in(value)))
     return 4 * len(words - words_in(" ".join(used_texts))) > len(words)
 
 
