@@ -68,4 +68,5 @@ def _known_answer(model: OpenRun) -> KnownAnswer:
 def has_edited_template(model: OpenRun) -> bool:
     """Return whether the user has changed the chat template of the run's merged model."""
     path, written = model.run.export_folder / _TEMPLATE, Run(model.run.export_folder).record.get("written", {})
-    return path.is_file() and model.context.store.digests.of(path) != written.get(_TEMPLATE)
+    # Without a digest, as in the earliest runs, the server must still be checked.
+    return _TEMPLATE in written and path.is_file() and model.context.store.digests.of(path) != written[_TEMPLATE]

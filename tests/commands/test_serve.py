@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -192,6 +193,22 @@ def test_a_server_that_answers_otherwise_is_never_called_ready(project, classifi
         assert f"vllm answers {answer!r}, and the trained model" in done.stderr
     done = project.command(*serve, "--server", "llama-server", "--", "--chat-template", "phi3", "--no-jinja")
     assert (done.returncode, done.stdout) == (1, "") and "tokens of a prompt of which training made" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("serve")
+def test_only_a_template_that_is_known_to_be_edited_excuses_another_answer(project, classifier, tmp_path):
+    run, environment = shutil.copytree(classifier.path, project.folder / "edited"), with_stand_in(tmp_path, "other")
+    assert project.command("export", "edited", "export.formats=[merged]").returncode == 0
+    with (run / "merged/chat_template.jinja").open("a") as template:
+        template.write("{# mine #}")
+    with served(project, run="edited", env=environment) as serving:
+        assert "With your edited chat template" in serving.said
+    record = json.loads((run / "run.json").read_text())
+    del record["written"]["merged/chat_template.jinja"]
+    (run / "run.json").write_text(json.dumps(record))
+    done = project.command("serve", "edited", f"--port={free_port()}", env=environment)
+    assert done.returncode == 1 and "vllm answers 'other', and the trained model" in done.stderr
 
 
 @pytest.mark.slow
